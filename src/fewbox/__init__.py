@@ -1,0 +1,1 @@
+"""Train an object detector from a few boxes and many images."""
