@@ -36,6 +36,7 @@ class Sample:
     tags: tuple[int, ...] = ()
     declared: frozenset[int] | None = None  # the classes that its labellers looked for; None is all
     id: int | str | None = None  # COCO's image id, which a bare results list refers to
+    accepted: bool = False  # its boxes count as labels although they have scores
 
     @property
     def ignored(self) -> np.ndarray:
@@ -57,6 +58,8 @@ class Dataset:
     samples: list[Sample]
     format: str = ""
     problems: list[Problem] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)  # labeled images that are missing or corrupt
+    category_ids: dict[int | str, int] = field(default_factory=dict)  # COCO's id of a class to its index
 
     def of_kind(self, *kinds: Kind) -> list[Sample]:
         return [sample for sample in self.samples if sample.kind in kinds]

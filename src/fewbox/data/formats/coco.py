@@ -1,0 +1,226 @@
+"""COCO JSON: one file with images, categories and annotations."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fewbox.data.dataset import Dataset, Kind, Problem
+from fewbox.data.files import read_json
+from fewbox.data.formats.listing import BOX, Corners, Entry, Listing, enclose, enclose_turned
+from fewbox.errors import InputError
+from fewbox.outputs import whole_file
+
+Id = int | str
+SPLIT_MARK = "A part of a data set, written by fewbox split"
+
+
+class Image(msgspec.Struct, gc=False):
+    id: Id
+    file_name: str = ""
+    width: float | None = None
+    height: float | None = None
+    path: str | None = None
+    coco_url: str | None = None  # LVIS gives no file name
+    drawn_by_model: bool = False
+
+
+class Category(msgspec.Struct):
+    id: Id
+    name: str | int
+    supercategory: Any = None
+
+
+class Attributes(msgspec.Struct, gc=False):
+    rotation: Any = 0  # CVAT's, in degrees
+
+
+class Annotation(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id
+    bbox: tuple[float, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | None = False
+    score: float | None = None
+    segmentation: msgspec.Raw = msgspec.Raw()  # decoded only where there is no bbox
+    attributes: Attributes | list[Any] | None = None
+
+
+class File(msgspec.Struct):
+    images: list[Image]
+    categories: list[Category]
+    annotations: list[Annotation] | None = None
+    info: Any = None
+
+
+def read(files: Sequence[str], root: Path) -> Listing:
+    listing = _read_file(files[0])
+    for file in files[1:]:
+        listing.extend(_read_file(file))
+    return listing
+
+
+def _read_file(file: str) -> Listing:
+    content = read_json(file, File, "a COCO data set")
+    annotations, labeled = content.annotations or [], content.annotations is not None
+    images = _unique(content.images, "file_name", "image", file)
+    categories = _unique(content.categories, "name", "category", file)
+    categories = [each for each in categories if not _is_placeholder(each, categories, annotations)]
+    categories.sort(key=lambda each: (isinstance(each.id, str), each.id))
+    boxes = box_table(annotations, [each.id for each in images], [each.id for each in categories], file)
+
+    if (unknown := np.flatnonzero(boxes["label"] < 0)).size:
+        raise InputError(
+            f"{file}: annotations[{unknown[0]}] has category_id {annotations[unknown[0]].category_id!r}, "
+            "which is not among the categories. Add it there."
+        )
+    problems = []
+    if orphans := np.count_nonzero(boxes["image"] < 0):
+        message = f"{orphans} annotation(s) were dropped: their image_id is not among the images. Add those."
+        problems, boxes = [Problem(file, message)], boxes[boxes["image"] >= 0]
+    entries = [
+        Entry(
+            file,
+            each.file_name or each.coco_url or str(each.id),
+            each.width or 0,
+            each.height or 0,
+            each.id,
+            each.path or "",
+            labeled,
+            each.drawn_by_model,
+        )
+        for each in images
+    ]
+    names = [str(each.name) for each in categories]
+    ids = {each.id: at for at, each in enumerate(categories)}
+    closed = isinstance(content.info, dict) and content.info.get("description") == SPLIT_MARK
+    return Listing(entries, names, boxes, {file: names.copy()}, problems, ids, closed)
+
+
+def _plain(id: Id) -> Id:
+    return int(id) if isinstance(id, str) and id.isdecimal() and len(id) < 19 else id
+
+
+def _unique(items: list[Any], name: str, what: str, file: str) -> list[Any]:
+    """The items without repeats, and with ids such as "7" as numbers."""
+    by_id: dict[Id, Any] = {}
+    for item in items:
+        item.id = _plain(item.id)
+        first = by_id.setdefault(item.id, item)
+        if first is not item and getattr(first, name) != getattr(item, name):
+            raise InputError(
+                f"{file}: the {what} id {item.id!r} is given to both {getattr(first, name)!r} and "
+                f"{getattr(item, name)!r}, so their boxes cannot be told apart. Give each its own id."
+            )
+    return list(by_id.values())
+
+
+def _is_placeholder(category: Category, categories: list[Category], annotations: list[Annotation]) -> bool:
+    """Roboflow's parent of all classes, or a background class, with id 0 and no boxes."""
+    if category.id != 0:
+        return False
+    is_parent = any(each.supercategory == category.name for each in categories if each is not category)
+    is_root = category.supercategory in ("none", None, "")
+    is_background = str(category.name).strip("_").lower() == "background"
+    if not ((is_parent and is_root) or is_background):
+        return False
+    return not {0, "0"} & set(map(attrgetter("category_id"), annotations))
+
+
+def box_table(
+    annotations: list[Annotation], image_ids: Sequence[Id | None], category_ids: Sequence[Id], file: str
+) -> np.ndarray:
+    """The annotations as rows of BOX. An id that is not listed gives the index -1."""
+    table = np.empty(len(annotations), BOX)
+    table["image"] = _positions([each.image_id for each in annotations], image_ids)
+    table["label"] = _positions([each.category_id for each in annotations], category_ids)
+    table["area"] = _floats([each.area for each in annotations])
+    table["score"] = _floats([each.score for each in annotations])
+    table["crowd"] = [each.iscrowd for each in annotations]
+    table["difficult"] = False
+    bboxes = (
+        each.bbox if each.bbox and len(each.bbox) == 4 and not each.attributes else _enclosing(each, file)
+        for each in annotations
+    )
+    corners = np.fromiter(chain.from_iterable(bboxes), float, 4 * len(annotations)).reshape(-1, 4)
+    if not np.isfinite(corners).all():
+        at = np.isfinite(corners).all(1).argmin()
+        raise InputError(f"{file}: the bbox of annotations[{at}] is not finite. Correct or remove it.")
+    corners[:, 2:] += corners[:, :2]
+    table["corners"] = corners
+    return table
+
+
+def _floats(values: list[float | None]) -> np.ndarray | float:
+    return np.array(values, float) if any(values) or 0 in values else math.nan
+
+
+def _positions(wanted: list[Id], ids: Sequence[Id | None]) -> np.ndarray:
+    index = {id: at for at, id in enumerate(ids)}
+    index |= {id: index.get(_plain(id), -1) for id in set(wanted).difference(index)}
+    return np.fromiter(map(index.__getitem__, wanted), np.int64, len(wanted))
+
+
+def _enclosing(annotation: Annotation, file: str) -> Sequence[float]:
+    """The (x, y, width, height) around a turned box or a polygon; of no size if there is neither."""
+    bbox = annotation.bbox or ()
+    if len(bbox) == 4:
+        degrees = getattr(annotation.attributes, "rotation", 0)
+        if not degrees or not isinstance(degrees, int | float):
+            return bbox
+        x, y, width, height = bbox
+        return _as_bbox(enclose_turned((x, y, x + width, y + height), degrees))
+    try:
+        parts = msgspec.json.decode(annotation.segmentation, type=list[list[float] | float], strict=False)
+    except (msgspec.DecodeError, RecursionError):
+        parts = []  # absent, or a run-length mask
+    flat = [value for part in parts for value in (part if isinstance(part, list) else [part])]
+    if len(flat) < 2 and len(bbox) >= 6 and len(bbox) % 2 == 0:
+        flat = list(bbox)
+    if len(flat) >= 2:
+        return _as_bbox(enclose(list(zip(flat[::2], flat[1::2], strict=False))))
+    if bbox:
+        raise InputError(
+            f"{file}: a bbox of image {annotation.image_id!r} has {len(bbox)} numbers. "
+            "Give [x, y, width, height], or the corners as a segmentation."
+        )
+    return 0, 0, 0, 0
+
+
+def _as_bbox(corners: Corners) -> Corners:
+    left, top, right, bottom = corners
+    return left, top, right - left, bottom - top
+
+
+def write(dataset: Dataset, names: Sequence[str], out: Path, description: str = "Written by fewbox") -> None:
+    ids = [sample.id for sample in dataset.samples]
+    if None in ids or any(count > 1 for count in Counter(ids).values()):
+        ids = list(range(1, len(ids) + 1))
+    category_ids = {at: id for id, at in dataset.category_ids.items()}
+    if len(category_ids) != len(dataset.classes):
+        category_ids = {at: at + 1 for at in range(len(dataset.classes))}
+    images, annotations = [], list[dict[str, Any]]()
+    for id, name, sample in zip(ids, names, dataset.samples, strict=True):
+        if sample.kind not in (Kind.BOXED, Kind.EMPTY) and sample.scores is None:
+            continue
+        image = {"id": id, "file_name": name, "width": sample.width, "height": sample.height}
+        image |= {"path": sample.path} if name != sample.path else {}
+        images.append(image | ({} if sample.scores is None else {"drawn_by_model": True}))
+        bboxes = sample.boxes.astype(float)
+        bboxes[:, 2:] -= bboxes[:, :2]
+        areas = bboxes[:, 2] * bboxes[:, 3] if sample.areas is None else sample.areas
+        columns = sample.labels, bboxes.round(6), areas.round(6), sample.ignored
+        for at, (label, bbox, area, ignored) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+            row = {"id": len(annotations) + 1, "image_id": id, "category_id": category_ids[label]}
+            row |= {"bbox": bbox, "area": area, "iscrowd": int(ignored)}
+            annotations.append(row if sample.scores is None else row | {"score": float(sample.scores[at])})
+    categories = [{"id": category_ids[at], "name": name} for at, name in enumerate(dataset.classes)]
+    content = {"info": {"description": description}, "images": images, "categories": categories}
+    with whole_file(out) as scratch:
+        scratch.write_bytes(msgspec.json.encode(content | {"annotations": annotations}))

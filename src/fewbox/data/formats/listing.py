@@ -1,0 +1,116 @@
+"""What a reader returns: the images and boxes as the files state them, before any repair."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from fewbox.data.dataset import Problem
+from fewbox.errors import InputError
+
+Corners = tuple[float, float, float, float]
+
+# One row per box. `image` indexes Listing.entries, `label` Listing.names. What a file omits is NaN.
+BOX = np.dtype(
+    [("image", "i8"), ("label", "i8"), ("corners", "f8", 4), ("score", "f8"), ("area", "f8")]
+    + [("crowd", "?"), ("difficult", "?")],
+    align=True,
+)
+
+
+class Entry(msgspec.Struct, gc=False):
+    """One image."""
+
+    file: str  # the annotation file that lists it
+    name: str  # the image's name there
+    width: float = 0  # as recorded; 0 where unknown
+    height: float = 0
+    id: int | str | None = None
+    path: str = ""  # another place or name that the file gives for it
+    labeled: bool = True  # False for a task that nobody has done
+    drawn: bool = False  # marked as a model's work, even if it has no boxes
+    split: str = ""  # where one file holds several
+
+
+class Box(NamedTuple):
+    name: str
+    corners: Corners
+    score: float = math.nan
+    crowd: bool = False
+    difficult: bool = False
+
+
+@dataclass
+class Listing:
+    entries: list[Entry]
+    names: list[str]  # of classes, in every spelling that is used
+    boxes: np.ndarray  # (N,) of BOX
+    class_lists: dict[str, list[str]] = field(default_factory=dict)  # file to the classes that it declares
+    problems: list[Problem] = field(default_factory=list)
+    category_ids: dict[int | str, int] = field(default_factory=dict)  # COCO's id to an index into `names`
+    closed: bool = False  # it brings no other images with it
+    scored_labels: bool = False  # boxes count as labels even if they have scores
+
+    @classmethod
+    def of(
+        cls,
+        images: Sequence[tuple[Entry, list[Box]]],
+        class_lists: dict[str, list[str]] | None = None,
+        problems: Sequence[Problem] = (),
+    ) -> "Listing":
+        declared = [name for names in (class_lists or {}).values() for name in names]
+        used = dict.fromkeys(box.name for _, boxes in images for box in boxes)
+        names = list(dict.fromkeys(declared + sorted(used, key=lambda name: name.strip().casefold())))
+        label = {name: at for at, name in enumerate(names)}
+        rows = [
+            (at, label[box.name], box.corners, box.score, math.nan, box.crowd, box.difficult)
+            for at, (_, boxes) in enumerate(images)
+            for box in boxes
+        ]
+        return cls([entry for entry, _ in images], names, np.array(rows, BOX), class_lists or {}, [*problems])
+
+    def extend(self, other: "Listing") -> None:
+        other.boxes["image"] += len(self.entries)
+        other.boxes["label"] += len(self.names)
+        self.boxes = np.concatenate([self.boxes, other.boxes])
+        self.entries += other.entries
+        self.names += other.names
+        self.class_lists |= other.class_lists
+        self.problems += other.problems
+        self.category_ids = {}  # two files may give one id to different classes
+        self.closed &= other.closed
+
+
+def enclose(points: Sequence[Sequence[float]]) -> Corners:
+    """The box around (x, y) points."""
+    xs, ys = [point[0] for point in points], [point[1] for point in points]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def enclose_turned(corners: Corners, degrees: float, pivot: tuple[float, float] | None = None) -> Corners:
+    """The box around a rectangle that is turned clockwise about `pivot`, by default its centre."""
+    if not degrees % 360:
+        return corners
+    left, top, right, bottom = corners
+    x0, y0 = pivot or ((left + right) / 2, (top + bottom) / 2)
+    cos, sin = math.cos(math.radians(degrees % 360)), math.sin(math.radians(degrees % 360))
+    offsets = [(x - x0, y - y0) for x in (left, right) for y in (top, bottom)]
+    return enclose([(x0 + x * cos - y * sin, y0 + x * sin + y * cos) for x, y in offsets])
+
+
+def number(text: str | None, what: str, file: str) -> float:
+    """A finite number from XML. `what` says where in the file it stands."""
+    try:
+        if math.isfinite(value := float(text or "")):
+            return value
+    except ValueError:
+        pass
+    found = f"is {text.strip()[:40]!r}" if text and text.strip() else "is missing"
+    raise InputError(f"{file}: {what} {found}. It must be a number, such as 12.5.")
+
+
+def is_set(text: str | None) -> bool:
+    return (text or "").strip().lower() in ("1", "1.0", "true", "yes")

@@ -1,0 +1,209 @@
+"""Listing images, and reading them as they look: upright and in 8-bit RGB."""
+
+import logging
+import math
+import os
+import struct
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from fewbox.data import video
+from fewbox.data.files import is_image, read_lines, walk
+from fewbox.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_PIXELS = 120_000_000
+WHITE_LEVEL_SAMPLE = 64
+DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+TO_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+
+
+class UnreadableImage(InputError):
+    """An image that is corrupt, gone or over the pixel limit."""
+
+
+class Header(NamedTuple):
+    width: int  # upright
+    height: int
+    orientation: int  # EXIF's: 1 is stored upright, 5 to 8 are stored on their side
+
+
+def list_images(sources: Sequence[str | Path], *, stride: int = 10) -> list[str]:
+    """The absolute paths of the images in files, folders, text files of paths and videos.
+
+    Every `stride`-th frame of a video counts as an image. No image is opened.
+    """
+    if stride < 1:
+        raise InputError(f"The frame stride is {stride}. It must be 1 or more.")
+    found: list[str] = []
+    for source in map(os.path.abspath, sources):
+        if not os.path.exists((video.split_frame(source) or [source])[0]):
+            raise InputError(f"{source} does not exist, or is a broken link. Check the path.")
+        before = len(found)
+        for path in _listed(source) if source.lower().endswith(".txt") else [source]:
+            found += [path] if is_image(path) and path is not source else _expand(path, stride)
+        if len(found) == before and not source.lower().endswith(".txt"):
+            raise InputError(f"{source} holds no images. Give an image, a folder, a .txt list or a video.")
+    return list(dict.fromkeys(sorted(found, key=_frames_in_order)))
+
+
+def _frames_in_order(path: str) -> str:
+    frame = video.FRAME_MARK in path and video.split_frame(path)
+    return f"{frame[0]}#{frame[1]:012}" if frame else path
+
+
+def _listed(file: str) -> list[str]:
+    """The paths in a text file. Relative ones start at its folder, or else at the working directory."""
+    lines = [line.strip('"') for line in read_lines(file)]
+    if any("\0" in line for line in lines):
+        raise InputError(f"{file} is not a list of paths. Save it as UTF-8 text, one path to a line.")
+    base = os.path.dirname(file)
+    lines = [line if os.path.isabs(line) else line.replace("\\", "/") for line in lines]
+    probes = [line.partition(video.FRAME_MARK)[0] for line in lines[:100]]
+    for start in (base, os.getcwd()):
+        if not lines or any(os.path.exists(os.path.join(start, probe)) for probe in probes):
+            return [os.path.normpath(os.path.join(start, line)) for line in lines]
+    raise InputError(f"{file} lists images that do not exist, such as {lines[0][:200]}. Correct its paths.")
+
+
+def _expand(path: str, stride: int) -> list[str]:
+    if video.split_frame(path):
+        return [path]
+    if not os.path.isdir(path):
+        if not video.is_video(path):
+            return [path] if is_image(path) else []
+        with _reading(path):
+            return video.list_frames(path, stride)
+    found = []
+    for file in walk(path):
+        if is_image(file):
+            found.append(file)
+        elif video.is_video(file):
+            try:
+                found += _expand(file, stride)
+            except UnreadableImage:
+                found.append(f"{file}{video.FRAME_MARK}0")  # named when it is read, like a corrupt image
+            except InputError as error:
+                log.warning("Passing over %s. %s", file, error)
+    return found
+
+
+@contextmanager
+def _reading(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        limit = MAX_PIXELS // 10**6
+        raise UnreadableImage(
+            f"{path} is over the limit of {limit} megapixels. Cut it into tiles."
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "it is not an image" if unknown else getattr(error, "strerror", None) or error
+        raise UnreadableImage(f"Cannot read {path}: {cause}. Replace or remove it.") from error
+
+
+def _open(path: str | Path) -> Image.Image:
+    if frame := video.split_frame(str(path)):
+        return video.read_frame(*frame)
+    image = Image.open(path, formats=("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP"))
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise Image.DecompressionBombError
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    if "exif" not in image.info and image.format != "TIFF":
+        return 1  # asking a PNG for tags that it lacks would decode it
+    with suppress(SyntaxError, ValueError, struct.error):  # broken tags do not spoil the pixels
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        return int(orientation) if orientation in TO_UPRIGHT else 1
+    return 1
+
+
+def read_header(path: str | Path) -> Header:
+    with _reading(path), _open(path) as image:
+        orientation = _orientation(image)
+        on_its_side = orientation > 4 and image.format != "TIFF"  # Pillow turns a TIFF by itself
+        return Header(*(image.size[::-1] if on_its_side else image.size), orientation)
+
+
+def image_size(path: str | Path) -> tuple[int, int]:
+    """The upright (width, height), from the header alone."""
+    return read_header(path)[:2]
+
+
+def load_image(
+    path: str | Path, *, longest: int | None = None, white_level: int | None = None
+) -> Image.Image:
+    """The upright RGB image. With `longest`, a JPEG may come smaller, but with no shorter a longest side."""
+    with _reading(path), _open(path) as image:
+        if longest and (scale := longest / max(image.size)) <= 0.5:
+            image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+        return as_rgb(image, white_level)
+
+
+def as_rgb(image: Image.Image | np.ndarray, white_level: int | None = None) -> Image.Image:
+    """Any image, or an (H, W) or (H, W, 1 to 4) array, as upright 8-bit RGB.
+
+    Deeper values are scaled so that `white_level` is white; without one, by the image's own range.
+    """
+    if isinstance(image, np.ndarray):
+        if not image.size or not (image.ndim == 2 or (image.ndim == 3 and image.shape[2] <= 4)):
+            raise InputError(f"An image array must be (height, width, 3) in RGB, not {image.shape}.")
+        pixels = image[..., 0] if image.shape[2:] == (1,) else image
+        image = Image.fromarray(pixels if pixels.dtype == np.uint8 else _to_8_bits(pixels, white_level))
+    turn = None if image.format == "TIFF" else TO_UPRIGHT.get(_orientation(image))
+    image.load()
+    if image.mode in DEEP_MODES:
+        image = Image.fromarray(_to_8_bits(np.asarray(image), white_level))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if turn is not None:
+        image = image.transpose(turn)
+        image.info.pop("exif", None)  # or it would be turned again
+    return image
+
+
+def _white_level_of(pixels: np.ndarray) -> int:
+    """The top of the smallest range of whole bits that holds the values, such as 4095 for 12 bits."""
+    top = float(np.nan_to_num(pixels, posinf=0).max())
+    if pixels.dtype.kind in "fb" and top <= 1:
+        return 1
+    return 2 ** max(8, int(top).bit_length()) - 1
+
+
+def _to_8_bits(pixels: np.ndarray, white_level: int | None) -> np.ndarray:
+    scaled = np.nan_to_num(pixels.astype(np.float32)) * (255 / (white_level or _white_level_of(pixels)))
+    return scaled.clip(0, 255).round().astype(np.uint8)
+
+
+def find_white_level(paths: Sequence[str]) -> int | None:
+    """The value that is white in a data set's deep images, from an even sample. None if they have 8 bits."""
+    levels = []
+    for path in paths[:: max(1, math.ceil(len(paths) / WHITE_LEVEL_SAMPLE))]:
+        if not video.split_frame(path):
+            with suppress(UnreadableImage), _reading(path), _open(path) as image:
+                if image.mode in DEEP_MODES:
+                    levels.append(_white_level_of(np.asarray(image)))
+    return max(levels, default=None)

@@ -1,0 +1,38 @@
+"""When two class names are one class."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+
+def tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def class_key(class_lists: Iterable[Sequence[str]]) -> Callable[[str], str]:
+    """A function that gives one key to all spellings of a class.
+
+    Case and outer spaces make no difference, unless one of the lists has both spellings (`K` and `k`).
+    """
+    cased = set()
+    for names in class_lists:
+        spellings = Counter(name.casefold() for name in set(map(tidy, names)))
+        cased |= {folded for folded, count in spellings.items() if count > 1}
+
+    def key(name: str) -> str:
+        name = tidy(name)
+        return name if name.casefold() in cased else name.casefold()
+
+    return key
+
+
+def merge_names(
+    names: Sequence[str], class_lists: Iterable[Sequence[str]]
+) -> tuple[tuple[str, ...], list[int]]:
+    """The classes among `names`, each in its first spelling, and the class of each name."""
+    key = class_key(class_lists)
+    spelling: dict[str, str] = {}
+    for name in names:
+        spelling.setdefault(key(name), tidy(name))
+    index = {each: at for at, each in enumerate(spelling)}
+    return tuple(spelling.values()), [index[key(name)] for name in names]

@@ -1,0 +1,74 @@
+"""Withholding the labels of part of a data set, to measure what its unlabeled images add."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fewbox.data.dataset import Dataset, Kind, Sample
+from fewbox.data.files import read_json
+from fewbox.data.formats import coco
+from fewbox.errors import InputError
+from fewbox.outputs import refuse_existing, write_text
+
+
+def split_dataset(
+    dataset: Dataset, fraction: float, seed: int, published: Path | None = None
+) -> tuple[Dataset, Dataset]:
+    """The labeled images that keep their boxes, and those whose boxes are hidden.
+
+    They are drawn at random, or taken from `published`, the COCO_supervision.txt of Unbiased Teacher.
+    """
+    if not 0 < fraction <= 1:
+        raise InputError(f"--fraction is {fraction}. It must be above 0 and at most 1, such as 0.1 for 10%.")
+    if seed < 0:
+        raise InputError(f"--seed is {seed}. It must be 0 or more.")
+    samples = dataset.of_kind(Kind.BOXED, Kind.EMPTY)
+    if not samples:
+        raise InputError("The data set has no labeled images to split. Run `fewbox check` on it.")
+    if published:
+        chosen = set(_published_draw(samples, fraction, seed, published))
+    else:
+        order = np.random.default_rng(seed).permutation(len(samples))
+        chosen = {samples[at] for at in order[: max(1, round(fraction * len(samples)))]}
+    labeled = replace(dataset, samples=[each for each in samples if each in chosen])
+    return labeled, replace(dataset, samples=[each for each in samples if each not in chosen])
+
+
+def _published_draw(samples: list[Sample], fraction: float, seed: int, file: Path) -> list[Sample]:
+    """The file lists positions among the images that have a box other than a crowd, sorted by id."""
+    table = read_json(file, dict[float, dict[int, list[int]]], "a published split file")
+    seeds = next((each for percent, each in table.items() if math.isclose(percent, 100 * fraction)), {})
+    if seed not in seeds:
+        fractions = ", ".join(f"{percent / 100:g}" for percent in table)
+        raise InputError(f"{file} has no split of {fraction:g} with seed {seed}. Its fractions: {fractions}.")
+    if not all(isinstance(each.id, int) for each in samples):
+        raise InputError(f"{file} refers to images by their COCO ids. Give COCO's instances_train2017.json.")
+    pool = sorted((each for each in samples if not each.crowd.all()), key=lambda each: each.id or 0)
+    positions = seeds[seed]
+    if abs(len(positions) - fraction * len(pool)) >= 1 or not all(0 <= at < len(pool) for at in positions):
+        raise InputError(
+            f"{file} was drawn from another data set: it lists {len(positions)} images as {fraction:g} of it, "
+            f"and this one has {len(pool)} with boxes. Give all of COCO's train2017."
+        )
+    return [pool[at] for at in positions]
+
+
+def write_split(
+    dataset: Dataset,
+    out: Path,
+    *,
+    fraction: float,
+    seed: int,
+    published: Path | None = None,
+    overwrite: bool = False,
+) -> tuple[Dataset, Dataset]:
+    """Write labeled.json, hidden.json and unlabeled.txt. Returns the labeled and the hidden part."""
+    refuse_existing(out, overwrite)
+    labeled, hidden = split_dataset(dataset, fraction, seed, published)
+    for name, part in (("labeled.json", labeled), ("hidden.json", hidden)):
+        coco.write(part, [each.path for each in part.samples], out / name, coco.SPLIT_MARK)
+    unlabeled = hidden.samples + dataset.of_kind(Kind.UNLABELED)
+    write_text(out / "unlabeled.txt", "".join(f"{each.path}\n" for each in unlabeled))
+    return labeled, hidden
