@@ -1,0 +1,1 @@
+"""COCO and VOC scores, their intervals, and the threshold at which a model works best."""
