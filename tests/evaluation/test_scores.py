@@ -89,7 +89,7 @@ def plain_voc_ap(truth, found, label):
     taken, judged, precisions = set(), 0, []
     for _, image, box in sorted(ranked, key=lambda row: row[0]):
         true = truth.samples[image]
-        sized = [[*b[:2], *(b[2:] - b[:2])] for b in [box, *true.boxes]]
+        sized = [[*b[:2], *(b[2:] - b[:2] + 1)] for b in [box, *true.boxes]]
         overlaps = iou(sized[:1], sized[1:], [0] * len(true.boxes))[0] * (true.labels == label)
         best = overlaps.argmax()
         if overlaps[best] >= 0.5 and true.difficult[best]:

@@ -1,5 +1,7 @@
 """COCO's matching of detections to true boxes, run by hotcoco."""
 
+from dataclasses import replace
+
 import hotcoco
 import numpy as np
 
@@ -37,16 +39,19 @@ def _corner_and_size(boxes: np.ndarray) -> np.ndarray:
 
 def verdicts(table: Table, ious: np.ndarray, most: int = MOST_DETECTIONS) -> tuple[np.ndarray, np.ndarray]:
     """Which detections are right and which are wrong at each IoU, both (T, D). Some are neither."""
-    run = evaluator(table)
+    # Reading hotcoco's answer is the slow part, so it is not asked about detections with nothing to match.
+    _, cell_of, cell_sizes = np.unique(table.found.cells, return_inverse=True, return_counts=True)
+    asked = np.isin(table.found.cells, table.true.cells) | (cell_sizes[cell_of] > most)
+    run = evaluator(replace(table, found=table.found[asked]))
     run.params.iou_thrs, run.params.max_dets = ious.tolist(), [most]
     run.params.area_rng, run.params.area_rng_lbl = run.params.area_rng[:1], ["all"]
     run.evaluate()
     cells = [cell for cell in run.eval_imgs if cell]
-    rows = np.array([number - 1 for cell in cells for number in cell["dtIds"]], np.int64)
+    rows = np.flatnonzero(asked)[[number - 1 for cell in cells for number in cell["dtIds"]]]
     matched, ignored = (
         np.array([[flag for cell in cells for flag in cell[key][t]] for t in range(len(ious))], bool)
         for key in ("dtMatched", "dtIgnore")
     )
-    right, wrong = np.zeros((2, len(ious), len(table.found)), bool)
+    right, wrong = np.zeros((len(ious), len(asked)), bool), np.tile(~asked, (len(ious), 1))
     right[:, rows], wrong[:, rows] = matched & ~ignored, ~matched & ~ignored
     return right, wrong

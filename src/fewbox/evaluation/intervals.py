@@ -54,9 +54,10 @@ def _resamples(images: int) -> np.ndarray:
 
 
 def _bounds(values: np.ndarray) -> tuple[float, float]:
-    # Repeated images push interpolated AP up, so the spread is moved back onto the measured value.
-    low, middle, high = np.nanquantile(values[1:], [0.025, 0.5, 0.975])
-    return float(values[0] + low - middle), float(values[0] + high - middle)
+    # The basic bootstrap interval. Unlike the percentile one, it allows for AP running high on few images.
+    measured = values[0]
+    low, high = 2 * measured - np.nanquantile(values[1:], [0.975, 0.025])
+    return float(min(low, measured)), float(max(high, measured))
 
 
 def weighted_ap(table: Table, weights: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
 """PASCAL VOC's own AP at IoU 0.5 (Everingham et al., 2010)."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from fewbox.evaluation.table import Table, coverage, nearest
+from fewbox.evaluation.table import Rows, Table, coverage, nearest
 
 
 def voc_scores(table: Table) -> tuple[float, float]:
@@ -14,7 +16,7 @@ def voc_scores(table: Table) -> tuple[float, float]:
     if not counts.any():
         return -1.0, -1.0
     true, crowds = table.true[~table.true.crowd | table.true.difficult], table.true[table.true.crowd]
-    targets = nearest(table.found, true)
+    targets = nearest(_inclusive(table.found), _inclusive(true))
     in_crowd = nearest(table.found, crowds[~crowds.difficult], coverage) >= 0
     on_difficult = np.isin(targets, np.flatnonzero(true.difficult))
     per_class = []
@@ -27,6 +29,11 @@ def voc_scores(table: Table) -> tuple[float, float]:
         per_class.append(average_precisions(right[right | ~in_crowd[rows]], counts[label]))
     eleven_point, all_point = np.mean(per_class, axis=0)
     return float(eleven_point), float(all_point)
+
+
+def _inclusive(rows: Rows) -> Rows:
+    """VOC's kit counts the last row and column of pixels as inside a box."""
+    return replace(rows, boxes=rows.boxes + np.array([0, 0, 1, 1]))
 
 
 def average_precisions(right: np.ndarray, objects: int) -> tuple[float, float]:

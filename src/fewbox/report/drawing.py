@@ -24,8 +24,11 @@ Colour = tuple[int, int, int]
 
 def draw(image: Image.Image, found: Detections) -> Image.Image:
     """A copy of the image with each box, its class and its score. A small image is enlarged first."""
-    captions = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores, strict=True)]
-    return draw_boxes(image, found.boxes, captions, [class_colour(label) for label in found.labels])
+    return draw_boxes(image, found.boxes, scored_names(found), list(map(class_colour, found.labels)))
+
+
+def scored_names(found: Detections) -> list[str]:
+    return [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores, strict=True)]
 
 
 def class_colour(label: int) -> Colour:
@@ -48,9 +51,10 @@ def draw_boxes(
     boxes = (boxes * zoom).round().clip(0, np.tile(canvas.size, 2) - 1)
     pen, side = ImageDraw.Draw(canvas), max(canvas.size)
     thinning = 1 if len(boxes) <= 30 else 0.6  # a crowded scene gets finer lines and text
-    line, text_size = max(1, round(side * thinning / 300)), max(11, round(side * thinning * text_share))
+    text_size = max(11, round(side * thinning * text_share))
+    line = round(text_size / 5)
     for box, colour in zip(boxes[::-1], colours[::-1], strict=True):
-        rim = max(1, line // 3)  # dark, so that the line shows on a background of its own colour
+        rim = max(1, line // 4)  # dark, so that the line shows on a background of its own colour
         pen.rectangle((box + rim * np.array([-1, -1, 1, 1])).tolist(), outline="black", width=rim)
         pen.rectangle(box.tolist(), outline=colour, width=line)
     taken = np.zeros((0, 4))
