@@ -1,0 +1,1 @@
+"""Class spaces: what a detector's class logits mean."""

@@ -1,0 +1,2 @@
+def tree_for(path, classes):
+    raise NotImplementedError

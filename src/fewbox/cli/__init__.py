@@ -1,0 +1,71 @@
+"""The command line: flags in, one API call, text out."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import fewbox
+from fewbox.cli import text
+from fewbox.errors import InputError
+
+
+class Command(NamedTuple):
+    function: str  # its name in the Python API, whose signature and docstring give the flags
+    summary: str
+    show: Callable[[Any], str]
+    has_json: bool = False  # whether the result has `to_json`
+
+
+COMMANDS = {
+    "split": Command("split", "Hide most labels, to measure what unlabeled images add", text.split),
+    "train": Command("train", "Train a detector", text.run),
+    "eval": Command("evaluate", "Score a model or a file of detections", text.scores, has_json=True),
+    "check": Command("check", "Count what a data set holds, and list its problems", str, has_json=True),
+    "convert": Command("convert", "Write a data set in another format", str),
+    "predict": Command("predict", "Find objects in images and videos", str),
+    "suggest": Command("suggest", "Pick the images most worth labelling next", str),
+    "export": Command("export", "Write a model as ONNX", str),
+    "tree": Command("tree", "Arrange class names in a tree, by WordNet", str),
+    "anchors": Command("anchors", "Cluster the sizes of a data set's boxes", str, has_json=True),
+    "import-darknet": Command("import_darknet", "Make a model from darknet's .cfg and .weights", str),
+}
+HELP = """Train an object detector from a few boxes and many images.
+
+  fewbox train --labeled my-data --time 15m --out run
+  fewbox predict run new-images --out found.json --draw drawn
+
+Commands:
+{commands}
+
+`fewbox COMMAND --help` lists the flags of each."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        print(answer(name, flags))
+    except InputError as error:
+        print(f"fewbox: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as stop:
+        print(f"fewbox: {str(stop) or 'Stopped.'}", file=sys.stderr)
+        return 130
+    return 0
+
+
+def answer(name: str, flags: list[str]) -> str:
+    if name in ("-h", "--help"):
+        return HELP.format(
+            commands="\n".join(f"  {key:9} {command.summary}" for key, command in COMMANDS.items())
+        )
+    if name == "--version":
+        return f"fewbox {version('fewbox')}"
+    if name not in COMMANDS:
+        raise InputError(f"There is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
+
+    from fewbox.cli.flags import call
+
+    command = COMMANDS[name]
+    result, as_json = call(getattr(fewbox, command.function), name, flags, command.has_json)
+    return text.as_json(result) if as_json else command.show(result)

@@ -1,0 +1,99 @@
+"""Flags, made by tyro from the signatures of the API and the fields of `Settings`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from typing import Annotated, Any
+
+import tyro
+
+from fewbox.api import PathLike
+from fewbox.settings import Settings
+from fewbox.terminal import show_logs
+
+registry = tyro.constructors.ConstructorRegistry()
+JsonFlag = Annotated[bool, tyro.conf.arg(help="Print the result as JSON.")]
+
+
+@registry.primitive_rule
+def path_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
+    if info.type not in (PathLike, PathLike | None):
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        1, "PATH", lambda words: words[0], lambda _: True, lambda path: [str(path)]
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    out: PathLike | None = None
+    """The folder to write the run to."""
+    resume: PathLike | None = None
+    """A run to go on with. It takes no other flag."""
+    preset: str | None = None
+    """A published recipe, such as unbiased-teacher-v2-fcos."""
+    config: PathLike | None = None
+    """A YAML file of settings, such as a run's config.yaml."""
+    overwrite: bool = False
+    """Replace an existing run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainFlags(Settings, RunFlags):
+    """Train a detector. Most runs need only --labeled, --out and --time:
+
+    fewbox train --labeled my-data --unlabeled more-images --time 15m --out run
+
+    A setting that is not given is chosen for the data, the machine and the budget, so it may differ from
+    the default shown here. The run's config.yaml records each one.
+    """
+
+
+def call(function: Callable[..., Any], name: str, flags: list[str], has_json: bool) -> tuple[Any, bool]:
+    """Call an API function with the flags. Gives its result, and whether --json was among them."""
+    show_logs()
+    options: dict[str, Any] = {"prog": f"fewbox {name}", "args": flags, "registry": registry}
+    options["config"] = (tyro.conf.DisallowNone,)
+    if name == "train":
+        options["args"] = join_repeats(flags, ("--labeled", "--unlabeled"))
+        typed = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
+        return function(**typed_values(tyro.cli(TrainFlags, **options), typed)), False
+
+    @wraps(function)
+    def with_json(*arguments: Any, json: bool = False, **keywords: Any) -> tuple[Any, bool]:
+        return function(*arguments, **keywords), json
+
+    if has_json:
+        signature = inspect.signature(function)
+        flag = inspect.Parameter("json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag)
+        with_json.__signature__ = signature.replace(parameters=[*signature.parameters.values(), flag])  # type: ignore[attr-defined]
+        function.__annotations__["json"] = JsonFlag
+    return tyro.cli(with_json, **options | {"config": (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)})
+
+
+def join_repeats(flags: list[str], names: tuple[str, ...]) -> list[str]:
+    """Read `--labeled a --labeled b` as `--labeled a b`, where tyro would keep only the last."""
+    groups: dict[str, list[str]] = {"": []}
+    current = ""
+    for word in flags:
+        if word.startswith("--"):
+            current, _, value = word.partition("=")
+            if current in names:
+                groups.setdefault(current, [current]).extend([value] if value else [])
+                continue
+            current = ""
+        groups[current].append(word)
+    return [word for group in groups.values() for word in group]
+
+
+def typed_values(parsed: Any, typed: set[str], prefix: str = "") -> dict[str, Any]:
+    """Only what was typed may beat a config file or a preset, even where it equals the default."""
+    values = {}
+    for name, value in ((field.name, getattr(parsed, field.name)) for field in fields(parsed)):
+        if is_dataclass(value):
+            if group := typed_values(value, typed, f"{name}."):
+                values[name] = group
+        elif {prefix + name, f"{prefix}no_{name}"} & typed:
+            values[name] = value
+    return values

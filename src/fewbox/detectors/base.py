@@ -1,0 +1,103 @@
+"""What every detector offers, and what some methods need beyond that.
+
+B is the number of images, P of predictions per image, and K of classes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+
+from torch import Tensor, nn
+
+from fewbox.batches import Batched, BoxBatch, Images, Targets
+from fewbox.classes.space import ClassSpace
+from fewbox.detectors.suppression import Candidates, suppress
+from fewbox.settings import Settings
+
+Outputs = TypeVar("Outputs", bound=Batched)
+Matches = TypeVar("Matches")
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The loss `total / count`. The two stay apart so that counts can be added up over ranks."""
+
+    total: Tensor
+    count: Tensor
+
+    def __rmul__(self, weight: float) -> "Loss":
+        return replace(self, total=weight * self.total)
+
+
+# A name is "class" or "box", or starts with "class/" or "box/": methods weigh the two kinds.
+# The names never depend on the data, or ranks would disagree about what they add up.
+Losses = dict[str, Loss]
+
+
+class Detector(nn.Module, ABC, Generic[Outputs, Matches]):
+    """Maps images to outputs, outputs and targets to losses, and outputs to boxes.
+
+    It behaves alike in train and eval mode, and does not know where a target came from.
+    """
+
+    settings_group: ClassVar[str]  # the field of `Settings` that is its own
+    backbone: nn.Module
+
+    def __init__(self, settings: Settings, classes: ClassSpace) -> None:
+        super().__init__()
+        self.network = settings.network
+        self.classes = classes
+
+    @classmethod
+    def defaults(cls, image_size: int, box_sizes: Tensor) -> dict[str, Any]:
+        """Settings that suit the data. `box_sizes` is (N, 2), in pixels at that image size."""
+        return {}
+
+    @abstractmethod
+    def forward(self, images: Images) -> Outputs: ...
+
+    @abstractmethod
+    def match(self, outputs: Outputs, targets: Targets) -> Matches:
+        """Decide which prediction learns which target."""
+
+    @abstractmethod
+    def losses(self, matches: Matches) -> Losses: ...
+
+    @abstractmethod
+    def candidates(self, outputs: Outputs) -> Candidates:
+        """Every prediction as a box with scores. No shape depends on the pixels, so that it exports."""
+
+    @abstractmethod
+    def classify(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Each prediction's (B, P) probability of being an object, and its (B, P, C) class logits."""
+
+    @abstractmethod
+    def class_rows(self) -> dict[str, Sequence[Hashable]]:
+        """For each parameter whose rows depend on the classes, what each row means, such as a logit's name."""
+
+    def detect(self, images: Images, threshold: float = 0) -> BoxBatch:
+        candidates = self.candidates(self(images)).clipped(images.sizes)
+        candidates = candidates.ranked_by(candidates.scores.where(candidates.scores >= threshold, 0))
+        return suppress(
+            candidates, self.network.score_floor, self.network.nms_iou, self.network.max_detections
+        )
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Predicted edges beside those of their matched boxes, (B, P, 4) in the units of the box output."""
+
+    predicted: Tensor
+    target: Tensor
+    uncertainty: Tensor  # δ of the prediction
+    target_uncertainty: Tensor
+    matched: Tensor  # (B, P); the other rows mean nothing
+    count: Tensor | None = None  # what the detector divides box losses by; None is the edges learnt
+
+
+@runtime_checkable
+class HasUncertainEdges(Protocol):
+    """A detector that says how unsure it is of each edge."""
+
+    def edges(self, matches: Any) -> Edges: ...

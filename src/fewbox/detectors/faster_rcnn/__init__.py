@@ -1,0 +1,1 @@
+from fewbox.detectors.fcos import Fcos as FasterRcnn

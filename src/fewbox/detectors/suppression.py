@@ -1,0 +1,63 @@
+"""From all of a detector's predictions to a few boxes per image."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torchvision.ops import nms
+
+from fewbox.batches import Batched, BoxBatch
+from fewbox.geometry import clip, take
+
+MOST_CANDIDATES = 2000  # per image; NMS is quadratic in them
+
+
+@dataclass(frozen=True)
+class Candidates(Batched):
+    """P predictions per image, for K classes."""
+
+    boxes: Tensor  # (B, P, 4)
+    class_scores: Tensor  # (B, P, K) the probability of each class
+    scores: Tensor  # (B, P, K) what ranks the boxes; it may take their quality into account
+    uncertainty: Tensor  # (B, P, 4) δ of each edge; 0 if the detector has none
+
+    def clipped(self, sizes: Tensor) -> Self:
+        return replace(self, boxes=clip(self.boxes, sizes))
+
+    def ranked_by(self, scores: Tensor) -> Self:
+        return replace(self, scores=scores)
+
+
+def survivors(candidates: Candidates, floor: float, iou: float, limit: int) -> tuple[Tensor, Tensor]:
+    """Per-class NMS. Gives (B, M) indices of predictions and their labels, best first, padded with -1."""
+    classes = candidates.scores.shape[-1]
+    scores = candidates.scores.where(candidates.class_scores > floor, 0).flatten(1)
+    scores, index = scores.topk(min(MOST_CANDIDATES, scores.shape[1]))
+    rows, labels = index // classes, index % classes
+    boxes = take(candidates.boxes, rows)
+    usable = (scores > 0) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
+
+    # One copy to the host, where NMS needs no wait on the device for each image.
+    table = torch.cat([boxes, torch.stack([scores, labels, usable], -1)], -1).cpu().double()
+    kept = torch.full((len(table), min(limit, table.shape[1])), -1)
+    for image, image_table in enumerate(table):
+        slots = image_table[:, 6].nonzero()[:, 0]
+        entries = image_table[slots]
+        apart = entries[:, :4] + entries[:, 5:6] * 1e5  # classes never overlap
+        best = slots[nms(apart, entries[:, 4], iou)[:limit]]
+        kept[image, : len(best)] = best
+    kept = kept[:, : max(1, int((kept >= 0).sum(1).max()))].to(rows.device)
+    return take(rows, kept), take(labels, kept).where(kept >= 0, -1)
+
+
+def suppress(candidates: Candidates, floor: float, iou: float, limit: int) -> BoxBatch:
+    """The best boxes of each image whose class probability is over `floor`."""
+    return gather(candidates, *survivors(candidates, floor, iou, limit))
+
+
+def gather(candidates: Candidates, rows: Tensor, labels: Tensor) -> BoxBatch:
+    classes = candidates.scores.shape[-1]
+    scores = candidates.scores.flatten(1).gather(1, rows * classes + labels.clamp(min=0))
+    found = BoxBatch.of(take(candidates.boxes, rows), labels)
+    return replace(found, scores=scores.where(labels >= 0, 0), uncertainty=take(candidates.uncertainty, rows))

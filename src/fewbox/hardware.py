@@ -1,0 +1,67 @@
+"""The device and the number format that a network runs in."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fewbox.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        if device == "auto":
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+            device = accelerator.type if accelerator else "cpu"
+        try:
+            chosen = torch.device(device)
+            torch.zeros(1, device=chosen)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"Cannot use the device {device!r}: {cause}\nTry --device cpu.") from error
+        if chosen.type == "cpu":
+            tune_cpu()
+        return cls(chosen, fastest_precision(chosen) if precision == "auto" else precision)
+
+    @property
+    def loaders(self) -> int:
+        """Threads that decode images. On a CPU they take their time from the network."""
+        cores = torch.get_num_threads()
+        return max(1, cores // 4) if self.device.type == "cpu" else min(8, max(2, cores))
+
+    @property
+    def batch_pixels(self) -> int:
+        """For prediction. On a CPU, larger batches only fall out of the cache."""
+        return 2**19 if self.device.type == "cpu" else 2**22
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32")
+
+    def place(self, module: Module) -> Module:
+        return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def fastest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def tune_cpu() -> None:
+    torch.set_flush_denormal(True)  # an optimizer's tiny moments would otherwise slow its step tenfold
+    if platform.libc_ver()[0] == "glibc":  # keep freed tensors, instead of faulting their pages in again
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)

@@ -1,0 +1,1 @@
+"""A trained model: its file, and all that is done with it."""

@@ -1,0 +1,1 @@
+from fewbox.methods.supervised import SUPERVISED as AUTO

@@ -1,0 +1,79 @@
+"""From a teacher's predictions on unlabeled images to targets."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fewbox.batches import BoxBatch, Targets, one_hot
+from fewbox.detectors.suppression import Candidates, suppress
+from fewbox.methods.base import Step
+
+LEAST_SCORE = 0.05  # a teacher's box with a lower class probability is background
+MOST_BOXES = 100  # per image
+SCORE_BINS = 100
+REMEMBERED_IMAGES = 500  # by the histogram that fitted thresholds come from
+# Boxes per image that are taught, and that are at least ignored, as multiples of the labeled set's.
+TAUGHT_RATE, UNSURE_RATE = 0.8, 2.5
+LEAST_FITTED_THRESHOLD = 0.2  # unlabeled images may hold far fewer objects than labeled ones
+
+
+def teacher_boxes(step: Step, candidates: Candidates) -> BoxBatch:
+    """The boxes that survive NMS, on the unlabeled images that could be read."""
+    found = suppress(candidates, LEAST_SCORE, step.settings.network.nms_iou, MOST_BOXES)
+    return found.where(step.views["unlabeled"].readable[:, None])
+
+
+def threshold_for_rate(histogram: Tensor, boxes_per_image: Tensor) -> Tensor:
+    """(K,) the lowest scores that let no more than so many boxes per image through.
+
+    `histogram` is (K, bins): boxes per image, by class and by score from 0 to 1.
+    """
+    at_or_above = histogram.flip(1).cumsum(1).flip(1)
+    return (at_or_above > boxes_per_image[:, None]).sum(1) / histogram.shape[1]
+
+
+def score_histogram(step: Step, found: BoxBatch, name: str) -> Tensor:
+    """(K, bins) the teacher's boxes per image over the recent steps, this one included."""
+    by_class = one_hot(found.labels.flatten(), len(step.boxes_per_image))
+    by_score = one_hot((found.scores.flatten() * SCORE_BINS).long().clamp(max=SCORE_BINS - 1), SCORE_BINS)
+    counts = (by_class[:, :, None] & by_score[:, None]).sum(0).float()
+    images = step.views["unlabeled"].readable.sum().expand(len(counts), 1)
+    seen = step.sum_over_ranks(torch.cat([counts, images], 1))
+    fading = (-seen[0, -1] / REMEMBERED_IMAGES).exp()
+    step.memory[name] = seen = seen + fading * step.memory.get(name, 0)
+    return seen[:, :-1] / seen[:, -1:].clamp(min=1)
+
+
+def choose(step: Step, found: BoxBatch, name: str = "scores") -> BoxBatch:
+    """Keep the boxes over their class's threshold, and mark those a little under it as ignored."""
+    pseudo = step.settings.pseudo
+    if pseudo.threshold is None:
+        histogram = score_histogram(step, found, name)
+        sure = threshold_for_rate(histogram, TAUGHT_RATE * step.boxes_per_image).clamp(
+            min=LEAST_FITTED_THRESHOLD
+        )
+        unsure = threshold_for_rate(histogram, UNSURE_RATE * step.boxes_per_image)
+    else:
+        sure = torch.full_like(step.boxes_per_image, pseudo.threshold)
+        unsure = sure * 0.4
+    lowest = torch.minimum(sure, unsure) if pseudo.ignore_unsure else sure
+    kept = found.where(found.scores > lowest[found.labels])
+    return replace(kept, ignored=found.scores <= sure[found.labels]).compact()
+
+
+def pseudo_targets(step: Step, boxes: BoxBatch) -> Targets:
+    """The rest of an image is background only where the teacher has shown that it finds something."""
+    pseudo, readable = step.settings.pseudo, step.views["unlabeled"].readable
+    step.note("pseudo_boxes", boxes.taught.sum(), readable.sum())
+    has_boxes = boxes.taught.any(1)
+    trusted = has_boxes if pseudo.ignore_unsure else readable & (step.sum_over_ranks(has_boxes.sum()) > 0)
+    # A class that has no true box cannot be found by the teacher, so its absence means nothing.
+    return Targets(boxes, trusted[:, None] & (step.boxes_per_image > 0), soft=pseudo.labels == "soft")
+
+
+def pseudo_label(step: Step, candidates: Candidates) -> Targets:
+    """The usual way from the teacher's predictions on the weak view to targets."""
+    if step.settings.pseudo.select_by == "class-score":
+        candidates = candidates.ranked_by(candidates.class_scores)
+    return pseudo_targets(step, choose(step, teacher_boxes(step, candidates)))

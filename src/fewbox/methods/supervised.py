@@ -1,0 +1,30 @@
+"""Training on the labels alone: the baseline, and the first stage of most other methods."""
+
+from fewbox.batches import Images, Targets
+from fewbox.data.views import Views
+from fewbox.detectors.base import Losses
+from fewbox.methods.base import Method, Stage, Step
+
+
+def labeled_inputs(views: Views) -> tuple[Images, Targets]:
+    """The views of the labeled images that the student sees."""
+    match views.augment.labeled_views:
+        case "both":
+            return views.weak.cat(views.strong), views.targets.cat(views.targets)
+        case "weak":
+            return views.weak, views.targets
+        case "strong":
+            return views.strong, views.targets
+        case "either":
+            return views.strong_where([seed % 2 == 1 for seed in views.seeds]), views.targets
+
+
+def supervised_losses(step: Step) -> Losses:
+    return step.learn(*labeled_inputs(step.views["labeled"]))
+
+
+def burn_in(share: float) -> Stage:
+    return Stage("burn-in", share, supervised_losses)
+
+
+SUPERVISED = Method(lambda settings, sources: [Stage("supervised", 1, supervised_losses)])

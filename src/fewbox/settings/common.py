@@ -1,0 +1,120 @@
+"""The groups of settings that most runs use."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fewbox.settings.ranges import Count, Factor, Share, Weight, Whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSettings:
+    """What all detectors share."""
+
+    weights: str = "pretrained"
+    """The backbone's first weights: `pretrained`, `random`, or a local safetensors file."""
+    frozen_stride: Whole = 4
+    """Backbone layers up to this stride stay as they are. 0 trains all, and 32 none."""
+    width: Count = 96
+    """Channels of the feature pyramid and the head."""
+    nms_iou: Share = 0.6
+    """A box that overlaps a better one of its class by more than this is dropped."""
+    score_floor: Share = 0.01
+    """Boxes with a lower class probability are never reported, nor scored."""
+    max_detections: Count = 300
+    """The most boxes reported for one image."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FcosSettings:
+    """The detector `fcos`."""
+
+    strides: tuple[Count, ...] = (8, 16, 32)
+    """The levels of the pyramid."""
+    depth: Whole = 2
+    """Convolutions in each of the two towers."""
+    reach: Factor = 4.0
+    """A level takes boxes whose farthest edge is up to this many of its strides away."""
+    assignment: Literal["standard", "center", "quality"] = "standard"
+    """Which locations learn a box: all inside it, those near its centre, or those that predict it best."""
+    npll_weight: Weight = 0.05
+    """Weight of the loss that trains each edge's uncertainty."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """How the weights move."""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    """SGD has momentum 0.9."""
+    lr: Factor = 1e-3
+    """Peak learning rate."""
+    backbone_lr_factor: Weight = 0.2
+    """The backbone's learning rate, as a multiple of `lr`."""
+    weight_decay: Weight = 0.05
+    """Applied to kernels and matrices only."""
+    warmup: Share = 0.03
+    """Share of the run over which the learning rate rises."""
+    warmup_power: Factor = 1.0
+    """1 rises linearly."""
+    decay: Literal["cosine", "steps", "polynomial"] = "cosine"
+    """How the learning rate falls. `steps` without `drops` keeps it constant."""
+    drops: tuple[Share, ...] = ()
+    """Shares of the run at which `steps` divides the learning rate by 10."""
+    clip: Weight = 10.0
+    """Largest gradient norm; 0 does not clip."""
+    ema: Share = 0.05
+    """The teacher's memory, 1 / (1 - keep rate), as a share of the run. 0 copies the student."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentSettings:
+    """The weak and the strong view."""
+
+    scale: tuple[Factor, Factor] = (1.0, 1.0)
+    """Each batch is made at a size drawn from this range, in multiples of the image size."""
+    scale_every: Count = 1
+    """Steps between draws of that size."""
+    zoom: tuple[Factor, Factor] = (0.7, 1.4)
+    """Each image is enlarged and cropped, or shrunk and padded, by a factor from this range."""
+    stretch: Share = 0.15
+    """The aspect ratio changes by up to this share."""
+    flip: Share = 0.5
+    """Chance of a mirror image."""
+    color: Share = 0.6
+    """Strength of the strong view's colour jitter, greyscale and blur; 1 is as published."""
+    erase: Share = 0.4
+    """Strength of its three erasings; 1 is as published."""
+    labeled_views: Literal["both", "weak", "strong", "either"] = "either"
+    """Which views of a labeled image the student sees. `either` picks one at random."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PseudoSettings:
+    """How a teacher's boxes on unlabeled images are used."""
+
+    burn_in: Share = 0.3
+    """Share of the run that trains on the labels alone."""
+    threshold: Share | None = None
+    """Score that a pseudo box must exceed. None fits one per class, to the labeled set's boxes per image."""
+    ignore_unsure: bool = True
+    """Boxes just under the threshold, and images with no pseudo box, are not taught as background."""
+    select_by: Literal["class-score", "box-score"] = "class-score"
+    """What ranks pseudo boxes. The box score includes centerness."""
+    labels: Literal["hard", "soft"] = "hard"
+    """Soft class targets are weighted by how well a location is placed in its box."""
+    class_weight: Weight = 1.0
+    """λu, the weight of the class losses on pseudo boxes."""
+    box_weight: Weight = 0.2
+    """λr, the weight of the box loss on pseudo boxes."""
+    total: Literal["average", "sum"] = "average"
+    """Whether the labeled and the unlabeled losses are joined by a weighted average or a weighted sum."""
+    box_loss: Literal["listen2student", "confidence", "none"] = "listen2student"
+    """Which edges of pseudo boxes are learnt: those that pass the gate, all, or none."""
+    gate: Literal["teacher-sure", "paper"] = "teacher-sure"
+    """Listen2Student's second condition: the teacher is sure (the authors' code), or the student is not."""
+    margin: Share = 0.1
+    """By how much the teacher's uncertainty must be under the student's."""
+    sure: Share = 0.5
+    """The uncertainty that divides sure from unsure."""
+    edge_set: bool = False
+    """Edges learn from a second set of pseudo boxes, ranked by class score and certainty together."""

@@ -1,0 +1,43 @@
+"""Comparing the models of a run on its held-out images, and keeping the best."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from torch import Tensor, nn
+
+from fewbox.data.dataset import Sample
+from fewbox.evaluation.intervals import compare
+from fewbox.evaluation.scores import score
+from fewbox.inference.model import Model
+from fewbox.training.passes import predict_on
+from fewbox.training.state import State
+
+
+def copy_of_weights(network: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in network.state_dict().items()}
+
+
+@contextmanager
+def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    own = copy_of_weights(network)
+    network.load_state_dict(weights)
+    try:
+        yield
+    finally:
+        network.load_state_dict(own)
+
+
+def judge(name: str, model: Model, val: list[Sample], state: State) -> None:
+    """Keep the teacher as the best model, unless an earlier one scores higher."""
+    verdict = state.record.verdict
+    truth, found = predict_on(model, val)
+    if truth.samples and not state.best:
+        verdict["first_stage"] = score(truth, found).to_json()
+    elif truth.samples:
+        with with_weights(model.detector, state.best):
+            _, rival = predict_on(model, val)
+        verdict["gain"] = asdict(compare(truth, rival, found))
+        if verdict["gain"]["AP"] < 0:
+            return
+    verdict["kept"], state.best = name, copy_of_weights(model.detector)

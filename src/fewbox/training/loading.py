@@ -1,0 +1,44 @@
+"""Batches made ahead of the step that needs them.
+
+Threads do the work, since Pillow and torch release the interpreter while they do. So no worker can
+outlive the run, and the list of images is in memory once.
+"""
+
+from collections import deque
+from collections.abc import Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+from fewbox.data.streams import Stream
+from fewbox.data.views import Views
+from fewbox.hardware import Hardware
+from fewbox.methods.base import Source
+from fewbox.training import ranks
+from fewbox.training.step import Batch
+
+
+def load_step(streams: Mapping[Source, Stream], step: int, parts: int, pin: bool = False) -> list[Batch]:
+    """This rank's images for a step, in parts whose gradients are accumulated."""
+
+    def load(stream: Stream, part: int) -> Views:
+        views = stream.views(step, ranks.share(stream.batch, part, parts))
+        return views.map(lambda tensor: tensor.pin_memory()) if pin else views
+
+    return [{source: load(stream, part) for source, stream in streams.items()} for part in range(parts)]
+
+
+def prefetched(
+    streams: Mapping[Source, Stream], first_step: int, parts: int, hardware: Hardware
+) -> Generator[list[Batch], None, None]:
+    pool = ThreadPoolExecutor(hardware.loaders)
+    jobs = (
+        pool.submit(load_step, streams, step, parts, hardware.device.type == "cuda")
+        for step in count(first_step)
+    )
+    waiting = deque(next(jobs) for _ in range(hardware.loaders))
+    try:
+        while True:
+            waiting.append(next(jobs))
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

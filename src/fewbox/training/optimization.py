@@ -1,0 +1,71 @@
+"""The optimizer, its learning rate, and the teacher's moving average."""
+
+import math
+
+import torch
+from torch import nn
+
+from fewbox.settings.common import OptimizerSettings
+
+FIRST_LR_FACTOR = 1e-3
+LAST_LR_FACTOR = 0.02  # of the cosine
+
+
+def create_optimizer(network: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            lr = settings.lr * (settings.backbone_lr_factor if name.startswith("backbone.") else 1)
+            groups.setdefault((lr, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
+    listed = [
+        {"params": params, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()
+    ]
+    if settings.name == "sgd":
+        return torch.optim.SGD(listed, momentum=0.9, fused=True)
+    return torch.optim.AdamW(listed, fused=True)
+
+
+def lr_factor(progress: float, settings: OptimizerSettings) -> float:
+    """The share of the peak learning rate, from progress 0 to 1."""
+    rise = min(1, progress / settings.warmup) ** settings.warmup_power if settings.warmup else 1
+    match settings.decay:
+        case "cosine":
+            fall = LAST_LR_FACTOR + (1 - LAST_LR_FACTOR) * (1 + math.cos(math.pi * progress)) / 2
+        case "polynomial":
+            fall = (1 - progress) ** 4
+        case "steps":
+            fall = 0.1 ** sum(progress >= drop for drop in settings.drops)
+    return max(FIRST_LR_FACTOR, rise) * fall
+
+
+def student_share(progress: float, advance: float, memory: float) -> float:
+    """1 - keep rate, for a step that moved the run on by `advance`, to `progress`.
+
+    Early on the memory is at most a quarter of the run so far, so that the first weights are forgotten.
+    """
+    span = min(memory, progress / 4)
+    return min(1, advance / span) if span else 1
+
+
+class MovingAverage:
+    """teacher = (1 - share) · teacher + share · student, over all that training changes."""
+
+    def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
+        self.statistics = running_statistics(student), running_statistics(teacher)
+        pairs = zip(student.parameters(), teacher.parameters(), strict=True)
+        trained = [(own.detach(), averaged.detach()) for own, averaged in pairs if own.requires_grad]
+        self.student = [own for own, _ in trained] + self.statistics[0]
+        self.teacher = [averaged for _, averaged in trained] + self.statistics[1]
+
+    def update(self, share: float) -> None:
+        torch._foreach_lerp_(self.teacher, self.student, share)
+
+    def repair_student(self) -> None:
+        """Batch norm learns in the forward pass, so a non-finite step has already reached it."""
+        for own, averaged in zip(*self.statistics, strict=True):
+            own.copy_(averaged)
+
+
+def running_statistics(network: nn.Module) -> list[torch.Tensor]:
+    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
+    return [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]

@@ -1,0 +1,5 @@
+from collections.abc import Callable
+
+from fewbox.settings.layers import Layer
+
+PRESETS: dict[str, Callable[[], Layer]] = {}
