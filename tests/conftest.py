@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from fewbox.data.synthetic import write_scenes
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -15,3 +17,24 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("no public data sets here: set FEWBOX_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder of 40 images of 96 px with bolts, nuts and washers; labels.json has the boxes of 20."""
+    folder = tmp_path_factory.mktemp("shapes")
+    write_scenes(folder, count=40, labeled=20, size=96, seed=0)
+    return folder
+
+
+@pytest.fixture
+def tiny():
+    """Settings for a run that takes a second or two, and downloads nothing."""
+    return {
+        "backbone": "test_convnext",
+        "network": {"weights": "random", "width": 16},
+        "image_size": 64,
+        "batch": 2,
+        "device": "cpu",
+        "precision": "fp32",
+    }
