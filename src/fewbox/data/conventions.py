@@ -4,21 +4,34 @@ import os
 import re
 from functools import lru_cache
 
+_WORD = r"(trainval|train|val|test)(?:ing|id|idation)?(?:set)?"
+_FILLER = r"(?:obj|data|set|split|images?|imgs?|labels?|annotations?|coco|voc|yolo|[\d_ -])*"
+
 IMAGE_FOLDER = re.compile(r"(jpeg|png)?images?|imgs?", re.IGNORECASE)
 LABEL_FOLDER = re.compile(r"labels?|annotations?|annots?|anns?|xmls?", re.IGNORECASE)
 MASK_FOLDER = re.compile(r"segmentation(class|object)\w*|masks?|panoptic_\w+|\w+_pixelmaps", re.IGNORECASE)
-_SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|test)(?:ing|id|idation)?(?:set)?(?![a-z])", re.IGNORECASE)
 
 
 def split_in(name: str) -> str:
-    """The split that a name like `valid` or `instances_train2017` speaks of, or an empty string."""
-    found = {word.lower() for word in _SPLIT.findall(name)}
+    """The split that a file name like `instances_train2017` speaks of, or an empty string."""
+    found = set(re.findall(f"(?<![a-z]){_WORD}(?![a-z])", name.lower()))
     return "trainval" if found == {"train", "val"} else found.pop() if len(found) == 1 else ""
+
+
+def folder_split(name: str) -> str:
+    """The split that a folder holds. `valid` and `obj_train_data` hold one; `test_rig` does not."""
+    match = re.fullmatch(_FILLER + _WORD + _FILLER, name.lower())
+    return match[1] if match else ""
 
 
 def split_name(name: str) -> str:
     """One spelling for each split."""
-    return split_in(name) or name.strip().lower()
+    return folder_split(name) or name.strip().lower()
+
+
+def is_layout_folder(name: str) -> bool:
+    """Whether a folder of this name is a part of a data set, not a whole one."""
+    return bool(folder_split(name) or IMAGE_FOLDER.fullmatch(name) or LABEL_FOLDER.fullmatch(name))
 
 
 @lru_cache(maxsize=4096)
@@ -29,9 +42,7 @@ def shared_folder(folder: str) -> str:
 
 
 def tails(path: str) -> list[str]:
-    """Ever shorter ends of a path from another machine. None loses the folder that names its split."""
+    """Ever shorter ends of a path from another machine. None loses a last folder that names its split."""
     parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")][-16:]
-    last = max(
-        (at for at, part in enumerate(parts) if _SPLIT.fullmatch(part.rstrip("0123456789"))), default=16
-    )
-    return ["/".join(parts[at:]) for at in range(min(last, len(parts)) + 1)]
+    last = next((at for at in range(len(parts))[:-3:-1] if folder_split(parts[at])), len(parts))
+    return ["/".join(parts[at:]) for at in range(last + 1)]

@@ -43,6 +43,11 @@ class Sample:
         """(N,) the boxes that are neither target nor background."""
         return self.crowd | self.difficult
 
+    @property
+    def is_annotated(self) -> bool:
+        """Whether a person or a model has said which boxes it has, be it none."""
+        return self.kind in (Kind.BOXED, Kind.EMPTY) or self.scores is not None
+
 
 @dataclass(frozen=True, slots=True)
 class Problem:
@@ -60,6 +65,7 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)  # labeled images that are missing or corrupt
     category_ids: dict[int | str, int] = field(default_factory=dict)  # COCO's id of a class to its index
+    splits: tuple[str, ...] = ()  # the names of those that were read
 
     def of_kind(self, *kinds: Kind) -> list[Sample]:
         return [sample for sample in self.samples if sample.kind in kinds]

@@ -3,12 +3,13 @@
 import logging
 import math
 import os
+import re
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -54,12 +55,15 @@ def list_images(sources: Sequence[str | Path], *, stride: int = 10) -> list[str]
         raise InputError(f"The frame stride is {stride}. It must be 1 or more.")
     found: list[str] = []
     for source in map(os.path.abspath, sources):
-        if not os.path.exists((video.split_frame(source) or [source])[0]):
+        frame = video.split_frame(source)
+        if not os.path.exists(frame[0] if frame else source):
             raise InputError(f"{source} does not exist, or is a broken link. Check the path.")
-        before = len(found)
-        for path in _listed(source) if source.lower().endswith(".txt") else [source]:
-            found += [path] if is_image(path) and path is not source else _expand(path, stride)
-        if len(found) == before and not source.lower().endswith(".txt"):
+        if source.lower().endswith(".txt"):
+            for path in _listed(source):
+                found += [path] if is_image(path) else _expand(path, stride) or [path]
+        elif images := _expand(source, stride):
+            found += images
+        else:
             raise InputError(f"{source} holds no images. Give an image, a folder, a .txt list or a video.")
     return list(dict.fromkeys(sorted(found, key=_frames_in_order)))
 
@@ -158,7 +162,39 @@ def load_image(
     with _reading(path), _open(path) as image:
         if longest and (scale := longest / max(image.size)) <= 0.5:
             image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+        if (pixels := _deep_colour(image, path)) is not None:
+            deep = Image.fromarray(_to_8_bits(pixels, white_level))
+            deep.info = {} if image.format == "TIFF" else image.info
+            return as_rgb(deep)
         return as_rgb(image, white_level)
+
+
+def _deep_colour(image: Image.Image, path: str | Path) -> np.ndarray | None:
+    """(H, W, 3) for a file with 16 bits a colour, else None.
+
+    Pillow keeps the high bytes alone, which leaves 12-bit data black. Told the other byte order, it gives
+    the low ones.
+    """
+
+    def raw_mode(tile: Any) -> str:
+        return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+
+    tiles = getattr(image, "tile", None)
+    if (
+        not tiles
+        or image.format not in ("PNG", "TIFF")
+        or not re.fullmatch("RGBA?;16[BLN]", mode := raw_mode(tiles[0]))
+    ):
+        return None
+    other = mode[:-1] + ("L" if mode.endswith("B") else "B")
+    with Image.open(path) as low:
+        low.tile = [
+            each._replace(args=(other, *each.args[1:]) if isinstance(each.args, tuple) else other)
+            for each in low.tile
+        ]
+        low.load()
+        image.load()
+        return (np.asarray(image, np.uint16) << 8 | np.asarray(low))[..., :3]
 
 
 def as_rgb(image: Image.Image | np.ndarray, white_level: int | None = None) -> Image.Image:
@@ -204,6 +240,6 @@ def find_white_level(paths: Sequence[str]) -> int | None:
     for path in paths[:: max(1, math.ceil(len(paths) / WHITE_LEVEL_SAMPLE))]:
         if not video.split_frame(path):
             with suppress(UnreadableImage), _reading(path), _open(path) as image:
-                if image.mode in DEEP_MODES:
-                    levels.append(_white_level_of(np.asarray(image)))
+                pixels = np.asarray(image) if image.mode in DEEP_MODES else _deep_colour(image, path)
+                levels += [] if pixels is None else [_white_level_of(pixels)]
     return max(levels, default=None)

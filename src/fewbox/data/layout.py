@@ -1,18 +1,40 @@
 """From the path that a user gives to annotation files, their format and their splits."""
 
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
-from fewbox.data.conventions import IMAGE_FOLDER, LABEL_FOLDER, shared_folder, split_in, split_name
+from fewbox.data.conventions import (
+    IMAGE_FOLDER,
+    LABEL_FOLDER,
+    folder_split,
+    shared_folder,
+    split_in,
+    split_name,
+)
 from fewbox.data.dataset import Problem
-from fewbox.data.files import is_image, list_folder, read_bytes, read_json, read_lines, read_xml, stem, walk
-from fewbox.data.formats import FORMATS
+from fewbox.data.files import (
+    MAX_XML_BYTES,
+    is_image,
+    list_folder,
+    read_bytes,
+    read_json,
+    read_lines,
+    read_xml,
+    stem,
+    walk,
+)
+from fewbox.data.formats import FORMATS, coco, yolo
+from fewbox.data.formats.listing import Listing
+from fewbox.data.yolo_layout import label_files, listed_splits
 from fewbox.errors import InputError
 
 HEAD_BYTES = 1 << 16
+ADVICE = f"Give a file or folder in one of these formats: {', '.join(FORMATS)}."
 
 
 class NoAnnotations(InputError):
@@ -27,12 +49,21 @@ class Layout:
     images: list[str] = field(default_factory=list)  # all that lie in the data set's folders
     # The splits that list files name, by the shared_folder() of a folder, with "/stem" for one image.
     listed: dict[str, set[str]] = field(default_factory=dict)
-    others: list[str] = field(default_factory=list)  # annotation files beside these, which were not asked for
+    others: list[str] = field(default_factory=list)  # files beside these, which were not asked for
     problems: list[Problem] = field(default_factory=list)
+    config: yolo.Config | None = None
 
     def __post_init__(self) -> None:
         self._named_by_lists = set[str]().union(*self.listed.values())
         self._by_folder: dict[str, set[str]] = {}
+
+    def read(self, files: Sequence[str]) -> Listing:
+        if self.config:
+            return yolo.read(files, self.root, self.config)
+        return FORMATS[self.format].read(files, self.root)
+
+    def splits(self) -> list[str]:
+        return sorted(set[str]().union(*map(self.splits_of, self.files)))
 
     def splits_of(self, path: str) -> set[str]:
         """The splits of an image, or of an annotation file."""
@@ -41,34 +72,36 @@ class Layout:
             self._by_folder[folder] = self._splits_of_folder(Path(folder))
         if self.listed and (own := self.listed.get(shared_folder(folder) + os.sep + stem(name))):
             return own | self._by_folder[folder]
-        if not FORMATS[self.format].per_image and not is_image(name) and self.images is not None:
-            return {split_in(stem(name))} - {""} or self._by_folder[folder]
-        return self._by_folder[folder]
+        if FORMATS[self.format].per_image or is_image(name):
+            return self._by_folder[folder]
+        return _subsets(path, self.format) or {split_in(stem(name))} - {""} or self._by_folder[folder]
 
     def _splits_of_folder(self, folder: Path) -> set[str]:
-        above = [shared_folder(str(each)) for each in (folder, *folder.parents)]
-        if listed := set[str]().union(*(self.listed.get(each, ()) for each in above)):
-            return listed
-        parts = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else [folder.name]
-        return set([split for part in parts if (split := split_in(part))][-1:]) - self._named_by_lists
+        for above in (folder, *folder.parents) if self.listed else ():
+            if listed := self.listed.get(shared_folder(str(above))):
+                return listed
+        parts = Path(os.path.relpath(folder, self.root)).parts
+        return set([split for part in parts if (split := folder_split(part))][-1:]) - self._named_by_lists
 
-    def splits(self) -> list[str]:
-        return sorted(set[str]().union(*map(self.splits_of, self.files)))
+
+def _subsets(file: str, format: str) -> set[str]:
+    """The export of a CVAT project holds all its splits in one file."""
+    content = read_bytes(file, MAX_XML_BYTES) if format == "cvat" else b""
+    names = set(re.findall(rb'\ssubset="([^"]*)"', content))
+    return {split_name(name.decode(errors="replace")) for name in names} - {"", "default"}
 
 
 def find_layout(path: str | Path) -> Layout:
     path = Path(os.path.abspath(path))
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist, or is a broken link. Check the path.")
-    if not path.is_dir():
-        return _of_file(path)
-    return _of_folder(path) or _beside(path)
+    return (_of_folder(path) or _beside(path)) if path.is_dir() else _of_file(path)
 
 
 def format_of(file: str) -> str | None:
     formats = {name: each for name, each in FORMATS.items() if file.lower().endswith(each.suffix)}
-    head = read_bytes(file, HEAD_BYTES, head=True) if formats else b""
-    return next((name for name, each in formats.items() if each.mark.search(head)), None)
+    head = read_bytes(file, HEAD_BYTES, head=True)
+    return next((name for name, each in (formats or FORMATS).items() if each.shows_in(head)), None)
 
 
 def _refuse_if_broken(file: str) -> None:
@@ -80,12 +113,17 @@ def _refuse_if_broken(file: str) -> None:
 
 
 def _of_file(path: Path) -> Layout:
-    format = format_of(str(path))
-    if format is None:
+    if path.suffix.lower() in yolo.CONFIG_SUFFIXES:
+        if (config := yolo.read_config(path)) is None:
+            raise InputError(f"{path} has no `names` of classes, so it is no YOLO data set. Add them.")
+        if layout := _of_yolo(path.parent, [], config) or _of_yolo(path.parent, [*walk(path.parent)], config):
+            return layout
+        raise NoAnnotations(f"{path} leads to no label files. Correct its `train` and `val`.")
+    if (format := format_of(str(path))) is None:
         _refuse_if_broken(str(path))
-        raise NoAnnotations(f"{path} is not a data set. Give a file or folder of: {', '.join(FORMATS)}.")
+        raise NoAnnotations(f"{path} is not a data set. {ADVICE}")
     beside = [str(path.parent / name) for name in list_folder(str(path.parent))[0] if name != path.name]
-    others = [file for file in beside if file.lower().endswith((".json", ".xml"))]
+    others = [file for file in beside if file.lower().endswith((".json", ".xml", FORMATS[format].suffix))]
     return Layout(path.parent, format, [str(path)], others=others)
 
 
@@ -97,21 +135,49 @@ def _of_folder(root: Path) -> Layout | None:
     for file in everything:
         if file.lower().endswith((".json", ".xml")):
             found.setdefault(format_of(file), []).append(file)
+    unknown = found.pop(None, [])
+    if labels := label_files(everything):
+        found["yolo"] = labels
     format = next((name for name in FORMATS if name in found), None)
-    for file in found.pop(None, []):
+    for file in unknown:
         if format is None or file.lower().endswith(FORMATS[format].suffix):
             _refuse_if_broken(file)
-    if format is None:
+
+    if format in ("yolo", None) and (config := yolo.find_config(root, root, plain=False)):
+        layout = _of_yolo(root, everything, config, labels)
+    elif format:
+        files = found[format] if FORMATS[format].per_image else _originals(found[format])
+        layout = Layout(root, format, files, list(filter(is_image, everything)), _image_sets(everything))
+    else:
         return None
-    files = found.pop(format)
-    # COCO ships captions and keypoints beside its instances.
-    files = [file for file in files if stem(file).startswith("instances_") and format == "coco"] or files
-    problems = [
-        Problem(each[0], f"{len(each)} {name} file(s) were passed over, as {root} was read as {format}.")
-        for name, each in found.items()
+    for name, files in found.items():
+        if layout and (
+            passed := sorted(set(files) - set(layout.files)) if name != "yolo" or format != name else []
+        ):
+            message = f"{len(passed)} {name} file(s) were passed over. To read them, give their own path."
+            layout.problems.append(Problem(passed[0], message))
+    return layout
+
+
+def _originals(files: list[str]) -> list[str]:
+    """Without COCO's captions and keypoints, and without predictions and splits saved among the labels."""
+    derived = re.compile(b'drawn_by_model|"model_version":"fewbox"|' + coco.SPLIT_MARK.encode())
+    files = [file for file in files if not derived.search(read_bytes(file, HEAD_BYTES, head=True))] or files
+    extras = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
+    return [file for file in files if not stem(file).startswith(extras)] or files
+
+
+def _of_yolo(root: Path, files: list[str], config: yolo.Config, labels: Sequence[str] = ()) -> Layout | None:
+    """`files` are those found so far, `labels` the label files among them. The config may lead to more."""
+    listed, folders, problems = listed_splits(config) if config.file.parent == root else ({}, set(), [])
+    farther = [
+        each for each in sorted(folders) if each.is_dir() and not (files and each.is_relative_to(root))
     ]
-    images = list(filter(is_image, everything))
-    return Layout(root, format, files, images, _image_sets(everything), problems=problems)
+    if farther or not labels:
+        files = list(dict.fromkeys([*files, *(file for folder in farther for file in walk(folder))]))
+        labels = label_files(files)
+    images = list(filter(is_image, files))
+    return Layout(root, "yolo", list(labels), images, listed, [], problems, config) if labels else None
 
 
 def _image_sets(files: list[str]) -> dict[str, set[str]]:
@@ -120,24 +186,24 @@ def _image_sets(files: list[str]) -> dict[str, set[str]]:
     for file in (Path(each) for each in files if "ImageSets" in each and each.endswith(".txt")):
         sets = file.parent.parent if file.parent.name == "Main" else file.parent
         if sets.name == "ImageSets" and "_" not in file.stem:
+            folder = shared_folder(str(sets.parent))
             for line in read_lines(file):
-                name = stem(line) if is_image(line) else line
-                key = os.path.join(shared_folder(str(sets.parent)), name)
-                listed.setdefault(key, set()).add(split_name(file.stem))
+                name = line.rpartition(".")[0] if is_image(line) else line
+                listed.setdefault(os.path.join(folder, name), set()).add(split_name(file.stem))
     return listed
 
 
 def _beside(folder: Path) -> Layout:
     """The annotations of a folder that holds only images: val.json for val, labels/val for images/val."""
-    places = []
+    places = [folder.parent / f"{folder.name}{suffix}" for suffix in (".json", ".xml")]
     for above in (folder, folder.parent):
         if IMAGE_FOLDER.fullmatch(above.name):
             labels = filter(LABEL_FOLDER.fullmatch, list_folder(str(above.parent))[1])
             places += [above.parent / name / folder.relative_to(above) for name in labels]
     for above in folder.parents[:2]:
         places += [above / "annotations" / f"{start}{folder.name}.json" for start in ("instances_", "")]
-    for place in [folder.parent / f"{folder.name}{suffix}" for suffix in (".json", ".xml")] + places:
-        if layout := _of_folder(place) if place.is_dir() else place.exists() and _of_file(place):
+    for place in filter(os.path.exists, places):
+        if layout := _of_folder(place) if place.is_dir() else _of_file(place):
             layout.images = list(filter(is_image, walk(folder)))
             return layout
-    raise NoAnnotations(f"{folder} holds no annotations. Give a file or folder of: {', '.join(FORMATS)}.")
+    raise NoAnnotations(f"{folder} holds no annotations. {ADVICE}")

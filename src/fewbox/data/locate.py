@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from fewbox.data.conventions import IMAGE_FOLDER, LABEL_FOLDER, split_in, tails
+from fewbox.data.conventions import IMAGE_FOLDER, LABEL_FOLDER, folder_split, shared_folder, split_in, tails
 from fewbox.data.files import is_image, list_folder, stem, walk
 from fewbox.data.formats.listing import Entry
 from fewbox.data.video import FRAME_MARK, is_video
@@ -25,9 +26,32 @@ class Folder:
         prefix = os.path.join(path, "")
         self.by_name = {name: prefix + name for name in files if is_image(name) or is_video(name)}
 
+    def named(self, name: str) -> str | None:
+        name, mark, frame = name.partition(FRAME_MARK)
+        path = self.by_name.get(name)
+        return path and path + mark + frame
+
+    def with_stem(self, wanted: str, hint: str) -> str | None:
+        """Where a.jpg lies beside a.png, `hint` may end in the one that is meant."""
+        paths = self._by_stem.get(wanted) or self._by_stem.get(_folded(wanted))
+        if not paths or len(paths) == 1:
+            return paths[0] if paths else None
+        return next((path for path in paths if hint.endswith(os.path.basename(path))), paths[0])
+
+    def resembling(self, name: str) -> str | None:
+        """The image with another suffix or case, or without the prefix that an upload added."""
+        stems = name, stem(name), UPLOAD_PREFIX.sub("", stem(name))
+        return next(filter(None, (self.with_stem(each, name) for each in stems)), None)
+
     @cached_property
-    def by_stem(self) -> dict[str, list[str]]:
-        return _by_stem(path for path in self.by_name.values() if is_image(path))
+    def _by_stem(self) -> dict[str, list[str]]:
+        exact = _by_stem(filter(is_image, self.by_name.values()))
+        return {_folded(name): paths for name, paths in exact.items()} | exact
+
+
+def _folded(name: str) -> str:
+    """Windows ignores case, macOS how an accent is encoded, and Label Studio replaces spaces."""
+    return unicodedata.normalize("NFC", name).lower().replace(" ", "_")
 
 
 def _by_stem(paths: Iterable[str]) -> dict[str, list[str]]:
@@ -44,51 +68,79 @@ class Locator:
         self.root, self.known, self.extra = root, known, extra and Path(os.path.abspath(extra))
         self.homes: set[str] = set()  # the folders in which images were found
         self._folder = cache(Folder)
+        self._bases = cache(self._list_bases)
         self._places = cache(self._list_places)
 
-    def find(self, entry: Entry, per_image: bool) -> str | None:
-        if per_image:  # the name of the label file is more often right than the name inside it
-            folder, _, name = entry.file.rpartition(os.sep)
-            own = name.rpartition(".")[0]
-            for place, home in self._places(folder, "", ""):
-                if paths := place.by_stem.get(own) or (own in place.by_name and [place.by_name[own]]):
-                    self.homes.add(home)
-                    return (
-                        next((path for path in paths if entry.name.endswith(Path(path).name)), paths[0])
-                        if len(paths) > 1
-                        else paths[0]
-                    )
-        found = (entry.path and self._named(entry.path, entry, per_image, exact=True)) or (
-            entry.name and self._named(entry.name, entry, per_image, exact=False)
-        )
-        return found or self._anywhere([entry.file, entry.name] if per_image else [entry.name])
+    def find(self, entries: Sequence[Entry], per_image: bool) -> list[str | None]:
+        """Each entry's image. An image that a surer way has given to one entry goes to no other."""
+        found: list[str | None] = [None] * len(entries)
+        # The name of a label file is more often right than the name inside it.
+        ways = [self._by_own_name] if per_image else []
+        for way in (*ways, self._by_path, self._by_name, self._by_stem, self._anywhere):
+            if way == self._anywhere and (all(found) or not self._everything):
+                break
+            taken = set(found)
+            for at, entry in enumerate(entries):
+                if not found[at] and (path := way(entry, per_image)) not in taken:
+                    found[at] = path
+        return found
 
-    def _named(self, given: str, entry: Entry, per_image: bool, exact: bool) -> str | None:
-        within, slash, name = given.replace("\\", "/").rpartition("/")
-        name, mark, frame = name.partition(FRAME_MARK)
-        folder, _, file = entry.file.rpartition(os.sep)
-        places = self._places(folder, "" if per_image else entry.split or file, within + slash)
-        for place, home in places[:1] if exact and os.path.isabs(given) else places:
-            if path := place.by_name.get(name):
+    def _by_own_name(self, entry: Entry, per_image: bool) -> str | None:
+        folder, _, name = entry.file.rpartition(os.sep)
+        own = name.rpartition(".")[0]
+        for place, home in self._places(folder, "", ""):
+            if path := place.by_name.get(own) or place.with_stem(own, entry.path or entry.name):
                 self.homes.add(home)
-                return path + mark + frame
-        for place, home in () if exact else places:
-            for each in (name, stem(name), stem(UPLOAD_PREFIX.sub("", name))):
-                if len(paths := place.by_stem.get(each, ())) == 1:
-                    self.homes.add(home)
-                    return paths[0]
+                return path
         return None
 
-    def _anywhere(self, names: list[str]) -> str | None:
-        """The only image of that name, if it is not in the folder of another split."""
-        for name in names if self._everything else ():
+    def _by_path(self, entry: Entry, per_image: bool) -> str | None:
+        if not entry.path:
+            return None
+        if not os.path.isabs(entry.path):
+            return self._search(entry.path, entry, per_image, Folder.named)
+        # A data set that was copied has its own images: they come before those at the recorded path.
+        folder, name = os.path.split(entry.path)
+        if not (path := self._folder(os.path.normpath(folder)).named(name)):
+            return None
+        near = self._by_name(entry, per_image)
+        if (
+            near
+            and os.path.isfile(near)
+            and os.path.isfile(path)
+            and os.path.getsize(near) == os.path.getsize(path)
+        ):
+            return near
+        self.homes.add(os.path.dirname(path))
+        return path
+
+    def _by_name(self, entry: Entry, per_image: bool) -> str | None:
+        return self._search(entry.name, entry, per_image, Folder.named)
+
+    def _by_stem(self, entry: Entry, per_image: bool) -> str | None:
+        return self._search(entry.name, entry, per_image, Folder.resembling)
+
+    def _search(
+        self, given: str, entry: Entry, per_image: bool, look: Callable[[Folder, str], str | None]
+    ) -> str | None:
+        within, slash, name = given.replace("\\", "/").rpartition("/")
+        folder, _, file = entry.file.rpartition(os.sep)
+        for place, home in self._places(folder, "" if per_image else entry.split or file, within + slash):
+            if path := look(place, name):
+                self.homes.add(home)
+                return path
+        return None
+
+    def _anywhere(self, entry: Entry, per_image: bool) -> str | None:
+        """The only image of that name, unless it lies in the folder of another split."""
+        for name in (entry.file, entry.name) if per_image else (entry.name,):
             name = name.replace("\\", "/")
             paths = self._everything.get(stem(name)) or self._everything.get(
-                stem(UPLOAD_PREFIX.sub("", stem(name)) + "."), []
+                UPLOAD_PREFIX.sub("", stem(name))
             )
-            if len(paths) == 1:
-                splits = {split_in(os.path.basename(os.path.dirname(each))) for each in (name, paths[0])}
-                if len(splits - {""}) < 2:
+            if paths and len(paths) == 1:
+                folders = (shared_folder(os.path.dirname(each)) for each in (name, entry.file, paths[0]))
+                if len({folder_split(os.path.basename(each)) for each in folders} - {""}) < 2:
                     return paths[0]
         return None
 
@@ -109,7 +161,7 @@ class Locator:
             places.setdefault(path, path if Path(folder).is_relative_to(base) else str(base))
         return [(self._folder(path), home) for path, home in places.items() if self._folder(path).by_name]
 
-    def _bases(self, folder: Path, name: str) -> list[Path]:
+    def _list_bases(self, folder: Path, name: str) -> list[Path]:
         """The folders at which the image names of an annotation file may start, likeliest first."""
         mirrors = [  # labels/train/a gives images/train/a
             images / folder.relative_to(above)
@@ -118,7 +170,7 @@ class Locator:
             for images in self._image_folders(above.parent)
         ]
         near = [folder, *self._image_folders(folder), *mirrors, *self._image_folders(folder.parent)]
-        near += self._image_folders(self.root)
+        near += self._image_folders(self.root) + self._image_folders(self.root.parent)
         near += [folder.parent] if LABEL_FOLDER.fullmatch(folder.name) else []
         near += [folder / "data"]
         extra = []
@@ -131,7 +183,7 @@ class Locator:
         """The folders named after the annotation file: train2017 for instances_train2017, or by its split."""
         folders = [base / each for base in bases for each in self._folder(str(base)).folders] if name else []
         named = [each for each in folders if f"_{name}".lower().endswith(f"_{each.name}".lower())]
-        named += [each for each in folders if split_in(name) and split_in(each.name) == split_in(name)]
+        named += [each for each in folders if split_in(name) and folder_split(each.name) == split_in(name)]
         return [inner for each in named for inner in (each, *self._image_folders(each))]
 
     def _image_folders(self, folder: Path) -> list[Path]:

@@ -7,18 +7,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from fewbox.data.conventions import MASK_FOLDER, split_in, split_name
 from fewbox.data.dataset import Dataset, Kind, Problem, Sample
 from fewbox.data.files import is_image, walk
 from fewbox.data.formats import FORMATS
-from fewbox.data.formats.listing import Listing
-from fewbox.data.images import UnreadableImage, read_header
+from fewbox.data.formats.listing import Entry
 from fewbox.data.layout import Layout, find_layout, format_of
 from fewbox.data.locate import Locator
-from fewbox.data.names import merge_names
-from fewbox.data.repair import clean_boxes, fit_to_file, make_samples
+from fewbox.data.repair import to_dataset
 from fewbox.errors import InputError
 
 STAND_INS = {"train": "trainval", "val": "test"}
@@ -37,8 +33,9 @@ def paused_collector() -> Iterator[None]:
 
 
 def splits_of(path: str | Path) -> list[str]:
-    """The names of a data set's splits, with the validation split as `val`."""
-    return find_layout(path).splits() if os.path.isdir(path) or not str(path).endswith(".json") else []
+    """The names of a data set's splits, with the validation split as `val`. A single split has none."""
+    splits = find_layout(path).splits()
+    return splits if len(splits) > 1 or os.path.isdir(path) else []
 
 
 @paused_collector()
@@ -58,29 +55,38 @@ def read_dataset(
     if images and not os.path.isdir(images):
         raise InputError(f"--images {images} is not a folder. Check the path.")
     layout = find_layout(path)
-    chosen = _choose_split(layout, Path(path), split, prefer)
+    splits, per_image = layout.splits(), FORMATS[layout.format].per_image
+    chosen = _choose_split(layout, splits, Path(path), split, prefer)
     files = [file for file in layout.files if chosen is None or chosen in (layout.splits_of(file) or {""})]
-    format = FORMATS[layout.format]
-    listing = format.read(files, layout.root)
+    listing = layout.read(files)
     locator = Locator(layout.root, layout.images, images)
-    found = [locator.find(entry, format.per_image) for entry in listing.entries]
-    if need_images and found and not any(found):
+    found = locator.find(listing.entries, per_image)
+    unlabeled = [] if listing.closed else _unlisted_images(layout, locator, found, files, chosen)
+    if chosen and layout.format == "cvat":
+        kept = [each.split in (chosen, "", "default") for each in listing.entries]
+        listing, found = listing.select(kept), [each for each, keep in zip(found, kept, strict=True) if keep]
+    if found and not any(found) and (need_images or listing.entries[0].relative):
         first = listing.entries[0]
         raise InputError(
             f"None of the images of {path} was found, such as {first.name or 'that of ' + first.file}. "
             "Give their folder with --images."
         )
-    dataset = _assemble(listing, found, layout, need_images)
-    if not listing.closed:
-        others = sorted(set(layout.files) - set(files)) + layout.others
-        unlabeled = _unlisted_images(layout, locator, found, others, chosen)
-        dataset.samples.extend(Sample(each, Kind.UNLABELED) for each in unlabeled)
-    return dataset
+    if chosen and (loose := [file for file in layout.files if not layout.splits_of(file)]):
+        message = f"{len(loose)} annotation file(s) are in no split, and were left out. Add them to one."
+        layout.problems.append(Problem(loose[0], message))
+    dataset = to_dataset(listing, found, layout.format, need_images)
+    return replace(
+        dataset,
+        samples=dataset.samples + [Sample(each, Kind.UNLABELED) for each in unlabeled],
+        problems=layout.problems + dataset.problems,
+        splits=tuple(splits if chosen is None else filter(None, [chosen])),
+    )
 
 
-def _choose_split(layout: Layout, path: Path, split: str | None, prefer: str | None) -> str | None:
+def _choose_split(
+    layout: Layout, splits: list[str], path: Path, split: str | None, prefer: str | None
+) -> str | None:
     """The split to read. None is everything, and "" what belongs to no split."""
-    splits = layout.splits() if split or prefer else []
     if split:
         if split_name(split) in splits:
             return split_name(split)
@@ -88,72 +94,45 @@ def _choose_split(layout: Layout, path: Path, split: str | None, prefer: str | N
             return None
         has = f"Its splits are: {', '.join(splits)}." if splits else "It has none: leave out --split."
         raise InputError(f"{path} has no split named {split!r}. {has}")
-    wanted = split_name(prefer or "")
-    for name in (wanted, STAND_INS.get(wanted)):
+    if not prefer or not splits:
+        return None
+    for name in (split_name(prefer), STAND_INS.get(split_name(prefer))):
         if name in splits:
             return name
-    return "" if splits and not all(map(layout.splits_of, layout.files)) else None
-
-
-def _assemble(listing: Listing, found: list[str | None], layout: Layout, need_images: bool) -> Dataset:
-    entries, boxes = listing.entries, listing.boxes
-    classes, class_of = merge_names(listing.names, listing.class_lists.values())
-    problems = layout.problems + listing.problems
-    problems += [
-        Problem(str(layout.root), f"The class {name!r} was read as {classes[at]!r}.")
-        for name, at in dict(zip(listing.names, class_of, strict=True)).items()
-        if name.strip() != classes[at]
-    ]
-    boxes["label"] = np.array(class_of, np.int64)[boxes["label"]]
-    if (np.diff(boxes["image"]) < 0).any():
-        boxes = boxes.take(np.argsort(boxes["image"], kind="stable"))
-    starts = np.searchsorted(boxes["image"], np.arange(len(entries) + 1))
-
-    unreadable, left_out, first_of = [], set(), dict[str, int]()
-    for at, (entry, path) in enumerate(zip(entries, found, strict=True)):
-        if path is None:
-            if need_images:
-                name = entry.name or "its image"
-                problems.append(Problem(entry.file, f"{name} was not found. Give its folder with --images."))
-                unreadable.append(entry.name or entry.file)
-                left_out.add(at)
-            continue
-        try:
-            header = read_header(path)
-        except UnreadableImage as error:
-            problems.append(Problem(path, str(error)))
-            unreadable.append(path)
-            continue
-        if min(entry.width, entry.height) > 0 and (entry.width, entry.height) != header[:2]:
-            problems.append(
-                Problem(path, fit_to_file(entry, header, boxes["corners"][starts[at] : starts[at + 1]]))
-            )
-        entry.width, entry.height = header[:2]
-
-    boxes, repairs = clean_boxes(boxes, entries, clip=layout.format != "coco")
-    paths = [path or entry.name or entry.file for path, entry in zip(found, entries, strict=True)]
-    samples, notes = make_samples(entries, paths, boxes, listing.scored_labels)
-    samples = [sample for at, sample in enumerate(samples) if at not in left_out]
-    ids = {id: class_of[at] for id, at in listing.category_ids.items()}
-    return Dataset(classes, samples, layout.format, problems + repairs + notes, unreadable, ids)
+    return None if all(map(layout.splits_of, layout.files)) else ""
 
 
 def _unlisted_images(
-    layout: Layout, locator: Locator, found: list[str | None], others: list[str], chosen: str | None
+    layout: Layout, locator: Locator, found: list[str | None], files: list[str], chosen: str | None
 ) -> list[str]:
     """The images of the data set's folders that no annotation speaks of, without those of other splits."""
     homes = [home for home in locator.homes if not (layout.images and Path(home).is_relative_to(layout.root))]
-    candidates = set(layout.images).union(*(filter(is_image, walk(home)) for home in homes)) - set(found)
-    candidates = {each for each in candidates if not MASK_FOLDER.fullmatch(each.split(os.sep)[-2])}
-    if chosen is not None:
-        loose = (
-            {chosen} if chosen in ("", "train", "trainval") else set()
-        )  # images of no split are to train on
-        candidates = {each for each in candidates if chosen in (layout.splits_of(each) or loose)}
-    for file in others if candidates else ():
-        with suppress(InputError):
+    loose = set(layout.images).union(*(filter(is_image, walk(home)) for home in homes)).difference(found)
+    loose = {each for each in loose if not MASK_FOLDER.fullmatch(each.split(os.sep)[-2])}
+    if not loose:
+        return []
+    if chosen and len(layout.splits()) > 1:
+        own = {chosen}
+    else:
+        own = {split for each in filter(None, [*found, *files]) for split in layout.splits_of(each)}
+    # Images of no split are there to be trained on, unless they lie among the labeled ones.
+    folders = {os.path.dirname(each) for each in found if each}
+    is_training = not own or bool(own & {"train", "trainval"})
+    loose = {
+        each
+        for each in loose
+        if (splits := layout.splits_of(each)) & (own or {"train"})
+        or (not splits and (is_training or (not layout.listed and os.path.dirname(each) in folders)))
+    }
+
+    others = sorted(set(layout.files) - set(files))
+    if loose and FORMATS[layout.format].per_image:
+        loose.difference_update(locator.find([Entry(file, "") for file in others], per_image=True))
+        others = []
+    for file in others + layout.others if loose else ():
+        with suppress(InputError):  # what was not asked for need not be readable
             format = FORMATS[format_of(file) or layout.format]
-            candidates -= {
-                locator.find(each, format.per_image) for each in format.read([file], layout.root).entries
-            }
-    return sorted(candidates)
+            listing = format.read([file], layout.root)
+            entries = [] if listing.closed else [each for each in listing.entries if not each.drawn]
+            loose.difference_update(locator.find(entries, format.per_image))
+    return sorted(loose)

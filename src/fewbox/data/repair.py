@@ -1,14 +1,122 @@
 """From what the files state to usable samples. Whatever is changed or dropped becomes a problem."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from fewbox.boxes import area
-from fewbox.data.dataset import Kind, Problem, Sample
-from fewbox.data.formats.listing import Entry
-from fewbox.data.images import Header
+from fewbox.data.dataset import Dataset, Kind, Problem, Sample
+from fewbox.data.formats.listing import Entry, Listing
+from fewbox.data.images import Header, UnreadableImage, read_header
+from fewbox.data.names import merge_names
+from fewbox.errors import InputError
+
+MAX_COORDINATE = 1e9
+
+
+def to_dataset(listing: Listing, found: list[str | None], format: str, need_images: bool) -> Dataset:
+    """`found` has each entry's image, or None."""
+    refuse_non_finite(listing)
+    entries, boxes, problems = listing.entries, listing.boxes, listing.problems
+    classes, class_of = merge_names(listing.names, listing.class_lists.values())
+    for name, at in dict(zip(listing.names, class_of, strict=True)).items():
+        if entries and name.strip() != classes[at]:
+            problems.append(Problem(entries[0].file, f"The class {name!r} was read as {classes[at]!r}."))
+    boxes["label"] = np.array(class_of, np.int64)[boxes["label"]]
+
+    boxes = _in_image_order(boxes)
+    unreadable = _measure(entries, found, boxes, need_images, problems)
+    boxes, repeated = _merge_repeated_images(entries, found, boxes, problems)
+    # COCO's boxes are not clipped, as that would change the score that pycocotools gives.
+    boxes = _clean_boxes(boxes, entries, format != "coco", problems)
+    paths = [path or entry.name or entry.file for path, entry in zip(found, entries, strict=True)]
+    samples = _make_samples(entries, paths, boxes, problems)
+
+    label = dict(zip(listing.names, class_of, strict=True))
+    declared = {file: frozenset(map(label.__getitem__, each)) for file, each in listing.class_lists.items()}
+    partial = {
+        file: each for file, each in declared.items() if 0 < len(each) < len(classes) and len(declared) > 1
+    }
+    for at, entry in enumerate(entries):
+        if entry.file in partial:
+            samples[at] = replace(samples[at], declared=partial[entry.file])
+        if entry.tags and samples[at].kind is Kind.EMPTY:
+            samples[at] = replace(samples[at], kind=Kind.TAGGED, tags=tuple(label[tag] for tag in entry.tags))
+    # A corrupt image of known size stays, so that whoever needs its pixels names it.
+    left_out = repeated | {at for at in unreadable if not found[at] or entries[at].relative}
+    samples = [sample for at, sample in enumerate(samples) if at not in left_out]
+    ids = {id: class_of[at] for id, at in listing.category_ids.items()}
+    return Dataset(classes, samples, format, problems, [paths[at] for at in unreadable], ids)
+
+
+def refuse_non_finite(listing: Listing) -> None:
+    corners, entries = listing.boxes["corners"], listing.entries
+    wrong = [each for each in entries if not abs(each.width) + abs(each.height) < MAX_COORDINATE]
+    if not -MAX_COORDINATE < corners.min(initial=0) <= corners.max(initial=0) < MAX_COORDINATE:
+        wrong.append(entries[listing.boxes["image"][(abs(corners) < MAX_COORDINATE).all(1).argmin()]])
+    if wrong:
+        raise InputError(
+            f"{wrong[0].file}: a box or the size of {wrong[0].name} is NaN or endless. Correct it."
+        )
+
+
+def _in_image_order(boxes: np.ndarray) -> np.ndarray:
+    in_order = (np.diff(boxes["image"]) >= 0).all()
+    return boxes if in_order else boxes.take(np.argsort(boxes["image"], kind="stable"))
+
+
+def _measure(
+    entries: list[Entry],
+    found: list[str | None],
+    boxes: np.ndarray,
+    need_images: bool,
+    problems: list[Problem],
+) -> list[int]:
+    """Give each entry the size of its file, and its boxes that frame. Returns those missing or corrupt."""
+    starts = np.searchsorted(boxes["image"], np.arange(len(entries) + 1))
+    unreadable, scales = [], np.ones((len(entries), 2))
+    for at, (entry, path) in enumerate(zip(entries, found, strict=True)):
+        if path is None:
+            if need_images or entry.relative:
+                name = entry.name or "Its image"
+                problems.append(Problem(entry.file, f"{name} was not found. Give its folder with --images."))
+                unreadable.append(at)
+            continue
+        try:
+            header = read_header(path)
+        except UnreadableImage as error:
+            problems.append(Problem(path, str(error)))
+            unreadable.append(at)
+            continue
+        if entry.relative:
+            scales[at], entry.relative = header[:2], False
+        elif min(entry.width, entry.height) > 0 and (entry.width, entry.height) != header[:2]:
+            corners = boxes["corners"][starts[at] : starts[at + 1]]
+            problems.append(Problem(path, fit_to_file(entry, header, corners)))
+            boxes["area"][starts[at] : starts[at + 1]] = np.nan
+        entry.width, entry.height = header[:2]
+    if (scales != 1).any():
+        boxes["corners"] *= np.tile(scales, 2)[boxes["image"]]
+    return unreadable
+
+
+def _merge_repeated_images(
+    entries: list[Entry], found: list[str | None], boxes: np.ndarray, problems: list[Problem]
+) -> tuple[np.ndarray, set[int]]:
+    """An image that is listed twice gets the boxes of both entries. Also returns the entries to leave out."""
+    first_of: dict[str, int] = {}
+    owner = np.arange(len(entries))
+    for at, path in enumerate(found):
+        if path and entries[at].labeled and (first := first_of.setdefault(path, at)) != at:
+            owner[at] = first
+            message = f"The image is listed by {entries[first].file} and again by {entries[at].file}."
+            problems.append(Problem(path, f"{message} It has the boxes of both. Remove one."))
+    repeated = {at for at, path in enumerate(found) if path and first_of.get(path, at) != at}
+    if repeated:
+        boxes["image"] = owner[boxes["image"]]
+    return _in_image_order(boxes), repeated
 
 
 def turn_upright(corners: np.ndarray, header: Header) -> np.ndarray:
@@ -55,9 +163,10 @@ def repeats(boxes: np.ndarray) -> np.ndarray:
     return repeated
 
 
-def clean_boxes(boxes: np.ndarray, entries: Sequence[Entry], clip: bool) -> tuple[np.ndarray, list[Problem]]:
+def _clean_boxes(
+    boxes: np.ndarray, entries: Sequence[Entry], clip: bool, problems: list[Problem]
+) -> np.ndarray:
     """The usable rows of BOX. An entry that loses all its boxes is marked as not labeled."""
-    problems = []
 
     def report(marked: np.ndarray, what: str) -> None:
         for at, count in zip(*np.unique(boxes["image"][marked], return_counts=True), strict=True):
@@ -88,15 +197,15 @@ def clean_boxes(boxes: np.ndarray, entries: Sequence[Entry], clip: bool) -> tupl
     report(hollow, "have no area inside the image, and were dropped. Draw them again.")
     report(repeated, "were exact copies of others, and were merged.")
     if not (dropped := hollow | repeated).any():
-        return boxes, problems
+        return boxes
     for at in np.setdiff1d(boxes["image"][hollow], boxes["image"][~dropped]):
         entries[at].labeled = entries[at].drawn  # it had an object, so it is not empty
-    return boxes[~dropped], problems
+    return boxes[~dropped]
 
 
-def make_samples(
-    entries: Sequence[Entry], paths: Sequence[str], boxes: np.ndarray, scored_labels: bool
-) -> tuple[list[Sample], list[Problem]]:
+def _make_samples(
+    entries: Sequence[Entry], paths: Sequence[str], boxes: np.ndarray, problems: list[Problem]
+) -> list[Sample]:
     """One sample per entry. `boxes` are rows of BOX in the order of their images."""
     counts = np.bincount(boxes["image"], minlength=len(entries))
     scored = np.bincount(boxes["image"][~np.isnan(boxes["score"])], minlength=len(entries))
@@ -127,14 +236,13 @@ def make_samples(
                 scores[own] if drawn else None,
                 areas[own] if has_areas else None,
                 id=entry.id,
-                accepted=scored_labels,
+                accepted=entry.accepted and bool(drawn),
             )
         )
-    problems = []
     if drawn_images := [at for at, sample in enumerate(samples) if sample.scores is not None]:
-        message = f"A model drew the boxes of {len(drawn_images)} image(s). Review them before training."
+        message = f"{len(drawn_images)} image(s) have only boxes that a model drew or that nobody edited. Review them."
         problems.append(Problem(entries[drawn_images[0]].file, message))
     if (mixed := np.flatnonzero((scored > 0) & (scored < counts))).size:
         message = f"A model drew {scored[mixed].sum()} box(es) on images that a person then edited."
         problems.append(Problem(entries[mixed[0]].file, f"{message} They count as labels."))
-    return samples, problems
+    return samples

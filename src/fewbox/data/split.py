@@ -68,7 +68,9 @@ def write_split(
     refuse_existing(out, overwrite)
     labeled, hidden = split_dataset(dataset, fraction, seed, published)
     for name, part in (("labeled.json", labeled), ("hidden.json", hidden)):
-        coco.write(part, [each.path for each in part.samples], out / name, coco.SPLIT_MARK)
+        write_text(
+            out / name, coco.write(part, [each.path for each in part.samples], coco.SPLIT_MARK).decode()
+        )
     unlabeled = hidden.samples + dataset.of_kind(Kind.UNLABELED)
     write_text(out / "unlabeled.txt", "".join(f"{each.path}\n" for each in unlabeled))
     return labeled, hidden

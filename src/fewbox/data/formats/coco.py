@@ -1,7 +1,6 @@
 """COCO JSON: one file with images, categories and annotations."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
@@ -11,11 +10,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fewbox.data.dataset import Dataset, Kind, Problem
+from fewbox.data.dataset import Dataset, Problem
 from fewbox.data.files import read_json
-from fewbox.data.formats.listing import BOX, Corners, Entry, Listing, enclose, enclose_turned
+from fewbox.data.formats.listing import BOX, Corners, Entry, Listing, boxes_of, enclose, enclose_turned
 from fewbox.errors import InputError
-from fewbox.outputs import whole_file
 
 Id = int | str
 SPLIT_MARK = "A part of a data set, written by fewbox split"
@@ -60,10 +58,7 @@ class File(msgspec.Struct):
 
 
 def read(files: Sequence[str], root: Path) -> Listing:
-    listing = _read_file(files[0])
-    for file in files[1:]:
-        listing.extend(_read_file(file))
-    return listing
+    return Listing.join([_read_file(file) for file in files])
 
 
 def _read_file(file: str) -> Listing:
@@ -149,10 +144,8 @@ def box_table(
         for each in annotations
     )
     corners = np.fromiter(chain.from_iterable(bboxes), float, 4 * len(annotations)).reshape(-1, 4)
-    if not np.isfinite(corners).all():
-        at = np.isfinite(corners).all(1).argmin()
-        raise InputError(f"{file}: the bbox of annotations[{at}] is not finite. Correct or remove it.")
-    corners[:, 2:] += corners[:, :2]
+    with np.errstate(all="ignore"):  # what is not finite is refused later
+        corners[:, 2:] += corners[:, :2]
     table["corners"] = corners
     return table
 
@@ -198,29 +191,30 @@ def _as_bbox(corners: Corners) -> Corners:
     return left, top, right - left, bottom - top
 
 
-def write(dataset: Dataset, names: Sequence[str], out: Path, description: str = "Written by fewbox") -> None:
-    ids = [sample.id for sample in dataset.samples]
-    if None in ids or any(count > 1 for count in Counter(ids).values()):
-        ids = list(range(1, len(ids) + 1))
+def write(dataset: Dataset, names: Sequence[str], description: str = "Written by fewbox") -> bytes:
+    """Image and category ids are kept where the data set has them."""
+    listed = [pair for pair in zip(names, dataset.samples, strict=True) if pair[1].is_annotated]
+    ids: Sequence[Id | None] = [sample.id for _, sample in listed]
+    if len(set(ids) - {None}) < len(ids):
+        ids = range(1, len(ids) + 1)
     category_ids = {at: id for id, at in dataset.category_ids.items()}
     if len(category_ids) != len(dataset.classes):
         category_ids = {at: at + 1 for at in range(len(dataset.classes))}
     images, annotations = [], list[dict[str, Any]]()
-    for id, name, sample in zip(ids, names, dataset.samples, strict=True):
-        if sample.kind not in (Kind.BOXED, Kind.EMPTY) and sample.scores is None:
-            continue
+    for id, (name, sample) in zip(ids, listed, strict=True):
         image = {"id": id, "file_name": name, "width": sample.width, "height": sample.height}
         image |= {"path": sample.path} if name != sample.path else {}
         images.append(image | ({} if sample.scores is None else {"drawn_by_model": True}))
         bboxes = sample.boxes.astype(float)
         bboxes[:, 2:] -= bboxes[:, :2]
-        areas = bboxes[:, 2] * bboxes[:, 3] if sample.areas is None else sample.areas
-        columns = sample.labels, bboxes.round(6), areas.round(6), sample.ignored
-        for at, (label, bbox, area, ignored) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
-            row = {"id": len(annotations) + 1, "image_id": id, "category_id": category_ids[label]}
-            row |= {"bbox": bbox, "area": area, "iscrowd": int(ignored)}
-            annotations.append(row if sample.scores is None else row | {"score": float(sample.scores[at])})
+        areas = (bboxes[:, 2] * bboxes[:, 3] if sample.areas is None else sample.areas).round(6).tolist()
+        labels = sample.labels.tolist()
+        for at, (box, bbox) in enumerate(
+            zip(boxes_of(sample, dataset.classes), bboxes.round(6).tolist(), strict=True)
+        ):
+            row = {"id": len(annotations) + 1, "image_id": id, "category_id": category_ids[labels[at]]}
+            row |= {"bbox": bbox, "area": areas[at], "iscrowd": int(box.crowd or box.difficult)}
+            annotations.append(row if sample.scores is None else row | {"score": box.score})
     categories = [{"id": category_ids[at], "name": name} for at, name in enumerate(dataset.classes)]
     content = {"info": {"description": description}, "images": images, "categories": categories}
-    with whole_file(out) as scratch:
-        scratch.write_bytes(msgspec.json.encode(content | {"annotations": annotations}))
+    return msgspec.json.encode({**content, "annotations": annotations})

@@ -1,15 +1,15 @@
 """What a reader returns: the images and boxes as the files state them, before any repair."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from fewbox.data.dataset import Problem
-from fewbox.errors import InputError
+from fewbox.data.dataset import Problem, Sample
 
 Corners = tuple[float, float, float, float]
 
@@ -32,7 +32,10 @@ class Entry(msgspec.Struct, gc=False):
     path: str = ""  # another place or name that the file gives for it
     labeled: bool = True  # False for a task that nobody has done
     drawn: bool = False  # marked as a model's work, even if it has no boxes
+    accepted: bool = False  # its boxes count as labels even if they have scores
+    relative: bool = False  # its boxes are in fractions of the image
     split: str = ""  # where one file holds several
+    tags: tuple[str, ...] = ()
 
 
 class Box(NamedTuple):
@@ -52,7 +55,6 @@ class Listing:
     problems: list[Problem] = field(default_factory=list)
     category_ids: dict[int | str, int] = field(default_factory=dict)  # COCO's id to an index into `names`
     closed: bool = False  # it brings no other images with it
-    scored_labels: bool = False  # boxes count as labels even if they have scores
 
     @classmethod
     def of(
@@ -72,16 +74,34 @@ class Listing:
         ]
         return cls([entry for entry, _ in images], names, np.array(rows, BOX), class_lists or {}, [*problems])
 
-    def extend(self, other: "Listing") -> None:
-        other.boxes["image"] += len(self.entries)
-        other.boxes["label"] += len(self.names)
-        self.boxes = np.concatenate([self.boxes, other.boxes])
-        self.entries += other.entries
-        self.names += other.names
-        self.class_lists |= other.class_lists
-        self.problems += other.problems
-        self.category_ids = {}  # two files may give one id to different classes
-        self.closed &= other.closed
+    @classmethod
+    def join(cls, parts: Sequence["Listing"]) -> "Listing":
+        if len(parts) == 1:
+            return parts[0]
+        whole = cls([], [], parts[0].boxes, closed=all(part.closed for part in parts))
+        for part in parts:
+            part.boxes["image"] += len(whole.entries)
+            part.boxes["label"] += len(whole.names)
+            whole.entries += part.entries
+            whole.names += part.names
+            whole.class_lists |= part.class_lists
+            whole.problems += part.problems
+        whole.boxes = np.concatenate([part.boxes for part in parts])
+        return whole
+
+    def select(self, keep: Sequence[bool]) -> "Listing":
+        """The listing with only some of its images."""
+        boxes = self.boxes[np.array(keep, bool)[self.boxes["image"]]]
+        boxes["image"] = (np.cumsum(keep) - 1)[boxes["image"]]
+        return replace(self, entries=list(compress(self.entries, keep)), boxes=boxes)
+
+
+def boxes_of(sample: Sample, classes: Sequence[str]) -> Iterator[Box]:
+    """A sample's boxes in plain Python values, for the writers."""
+    count = len(sample.boxes)
+    scores = [math.nan] * count if sample.scores is None else sample.scores.tolist()
+    crowd, difficult = (each.tolist() or [False] * count for each in (sample.crowd, sample.difficult))
+    return map(Box, [classes[at] for at in sample.labels], sample.boxes.tolist(), scores, crowd, difficult)
 
 
 def enclose(points: Sequence[Sequence[float]]) -> Corners:
@@ -99,18 +119,3 @@ def enclose_turned(corners: Corners, degrees: float, pivot: tuple[float, float] 
     cos, sin = math.cos(math.radians(degrees % 360)), math.sin(math.radians(degrees % 360))
     offsets = [(x - x0, y - y0) for x in (left, right) for y in (top, bottom)]
     return enclose([(x0 + x * cos - y * sin, y0 + x * sin + y * cos) for x, y in offsets])
-
-
-def number(text: str | None, what: str, file: str) -> float:
-    """A finite number from XML. `what` says where in the file it stands."""
-    try:
-        if math.isfinite(value := float(text or "")):
-            return value
-    except ValueError:
-        pass
-    found = f"is {text.strip()[:40]!r}" if text and text.strip() else "is missing"
-    raise InputError(f"{file}: {what} {found}. It must be a number, such as 12.5.")
-
-
-def is_set(text: str | None) -> bool:
-    return (text or "").strip().lower() in ("1", "1.0", "true", "yes")

@@ -1,12 +1,14 @@
 """Pascal VOC XML: one file per image. Coordinates are taken as written, as the labelling tools take them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement
 
+from fewbox.data.dataset import Dataset
 from fewbox.data.files import read_xml
-from fewbox.data.formats.listing import Box, Corners, Entry, Listing, enclose, enclose_turned, is_set, number
+from fewbox.data.formats.listing import Box, Corners, Entry, Listing, boxes_of, enclose, enclose_turned
+from fewbox.data.formats.markup import add, decimal, is_set, number, to_bytes
 from fewbox.errors import InputError
 
 EDGES = ("xmin", "ymin", "xmax", "ymax")
@@ -53,3 +55,21 @@ def _corners(element: Element, place: str, file: str) -> Corners:
     if points := element.findall("polygon/pt"):  # the LabelMe web tool's
         return enclose([(value(point, "x"), value(point, "y")) for point in points])
     return 0, 0, 0, 0
+
+
+def write(dataset: Dataset, names: Sequence[str], out: Path) -> Iterator[tuple[str, bytes]]:
+    for name, sample in zip(names, dataset.samples, strict=True):
+        if not sample.is_annotated:
+            continue
+        path = Path(sample.path)
+        root = add(Element("annotation"), folder=path.parent.name, filename=path.name, path=sample.path)
+        add(SubElement(root, "size"), width=sample.width, height=sample.height, depth=3)
+        if sample.scores is not None:
+            add(root, drawn_by_model=1)
+        for box in boxes_of(sample, dataset.classes):
+            element = add(SubElement(root, "object"), name=box.name, pose="Unspecified", truncated=0)
+            add(element, difficult=int(box.difficult or box.crowd))
+            add(SubElement(element, "bndbox"), **dict(zip(EDGES, map(decimal, box.corners), strict=True)))
+            if sample.scores is not None:
+                add(element, score=f"{box.score:.6f}")
+        yield f"{name}.xml", to_bytes(root)

@@ -1,0 +1,121 @@
+"""Reading a model's boxes from a file, to be scored against a data set. Nothing in them is repaired."""
+
+import logging
+import os
+from itertools import pairwise, takewhile
+from pathlib import Path
+
+import numpy as np
+
+from fewbox.boxes import Detections
+from fewbox.data.conventions import shared_folder
+from fewbox.data.dataset import Dataset
+from fewbox.data.files import is_image, read_bytes, read_json
+from fewbox.data.formats import FORMATS, coco
+from fewbox.data.formats.listing import Entry, Listing
+from fewbox.data.layout import HEAD_BYTES, find_layout, format_of
+from fewbox.data.locate import UPLOAD_PREFIX
+from fewbox.data.names import class_key
+from fewbox.data.read import paused_collector
+from fewbox.data.repair import refuse_non_finite
+from fewbox.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@paused_collector()
+def read_detections(path: str | Path, truth: Dataset) -> list[Detections]:
+    """One result for each sample of `truth`, in its classes, with tied scores in the file's order.
+
+    COCO's bare results list is matched by the truth's own ids, anything else by file name and class name.
+    """
+    is_list = os.path.isfile(path) and read_bytes(path, HEAD_BYTES, head=True).lstrip().startswith(b"[")
+    rows = _by_id(str(path), truth) if is_list and not format_of(str(path)) else _by_name(path, truth)
+    if unscored := np.count_nonzero(np.isnan(rows["score"])):
+        log.warning("%s: %d box(es) have no score, and are given 1.", path, unscored)
+    image, label, scores = rows["image"], rows["label"], np.nan_to_num(rows["score"], nan=1)
+    order = np.lexsort((-scores, image))
+    order = order[((image >= 0) & (label >= 0))[order]]
+    boxes, scores, labels = rows["corners"][order], scores[order], label[order]
+    starts = np.searchsorted(image[order], np.arange(len(truth.samples) + 1)).tolist()
+    return [Detections(boxes[a:b], scores[a:b], labels[a:b], truth.classes) for a, b in pairwise(starts)]
+
+
+def _by_id(file: str, truth: Dataset) -> np.ndarray:
+    results = read_json(file, list[coco.Annotation], "a list of COCO results")
+    if results and not truth.category_ids:
+        raise InputError(
+            f"{file} speaks of COCO ids, which only a single COCO file gives. "
+            "Give that as the data, or give detections as a whole COCO file with images and categories."
+        )
+    rows = coco.box_table(results, [each.id for each in truth.samples], list(truth.category_ids), file)
+    if (unknown := np.flatnonzero(rows["image"] < 0)).size:
+        raise InputError(
+            f"{file}: result {unknown[0]} has image_id {results[unknown[0]].image_id!r}, which the data set "
+            "lacks. Give the annotation file that the results were made for."
+        )
+    refuse_non_finite(Listing([Entry(file, each.path) for each in truth.samples], [], rows))
+    rows["label"] = np.array([*truth.category_ids.values(), -1])[rows["label"]]
+    _report_unmatched(rows["label"] < 0, "classes", file)
+    return rows
+
+
+def _by_name(path: str | Path, truth: Dataset) -> np.ndarray:
+    layout = find_layout(path)
+    listing = layout.read(layout.files)
+    refuse_non_finite(listing)
+    rows, key = listing.boxes, class_key([truth.classes, *listing.class_lists.values()])
+    index = {key(name): at for at, name in enumerate(truth.classes)}
+    rows["label"] = np.array([index.get(key(name), -1) for name in listing.names], int)[rows["label"]]
+    _report_unmatched(rows["label"] < 0, "classes", path)
+
+    per_image = FORMATS[layout.format].per_image
+    names = [each.path or each.name or (each.file[:-4] if per_image else "") for each in listing.entries]
+    owners = _match_names(names, [each.path for each in truth.samples], path)
+    _report_unmatched(owners < 0, "images", path)
+    if relative := [at for at, each in enumerate(listing.entries) if each.relative and owners[at] >= 0]:
+        scales = np.ones((len(owners), 2))
+        scales[relative] = [(truth.samples[at].width, truth.samples[at].height) for at in owners[relative]]
+        rows["corners"] *= np.tile(scales, 2)[rows["image"]]
+    rows["image"] = owners[rows["image"]]
+    return rows
+
+
+def _report_unmatched(unmatched: np.ndarray, what: str, path: str | Path) -> None:
+    if unmatched.size and unmatched.all():
+        raise InputError(
+            f"None of the {what} in {path} is in the data set. Give the data that it was made for."
+        )
+    if unmatched.any():
+        log.warning("%s has %s that the data set lacks. Their boxes are not scored.", path, what)
+
+
+def _match_names(names: list[str], paths: list[str], file: str | Path) -> np.ndarray:
+    """For each name the index of the path with the longest same ending, or -1."""
+    by_stem: dict[str, list[tuple[int, list[str]]]] = {}
+    for at, name in enumerate(names):
+        parts = _backwards(name)
+        by_stem.setdefault(parts[0], []).append((at, parts))
+    # Pairs are taken best first, so that a/1.jpg does not get the boxes of b/1.jpg.
+    pairs = sorted(
+        (-sum(takewhile(bool, map(str.__eq__, parts, own))), at, sample)
+        for sample, own in enumerate(map(_backwards, paths))
+        for at, parts in by_stem.get(own[0], ())
+    )
+    owners, served = np.full(len(names), -1), dict[int, tuple[int, int]]()
+    for length, at, sample in pairs:
+        rival = served.get(sample) if owners[at] < 0 else None if sample in served else served[owners[at]]
+        if rival and rival[0] == length:
+            raise InputError(
+                f"{file}: several images match {names[at]}. Give their names with their folders."
+            )
+        if owners[at] < 0 and sample not in served:
+            owners[at], served[sample] = sample, (length, at)
+    return owners
+
+
+def _backwards(path: str) -> list[str]:
+    """A path's stem, then its folders from the inside out, without those that every layout has."""
+    *folders, name = path.replace("\\", "/").split("/")
+    own, suffix = name.rsplit(".", 1) if is_image(name) else (name, "")
+    return [UPLOAD_PREFIX.sub("", own), *reversed(shared_folder(os.sep.join(folders)).split(os.sep)), suffix]
