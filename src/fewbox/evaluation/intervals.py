@@ -30,13 +30,13 @@ def interval(truth: Dataset, found: Sequence[Detections]) -> tuple[float, float]
     """The interval of AP; 0 to 1 when fewer than two images hold a box."""
     if not _can_resample(truth):
         return 0.0, 1.0
-    low, high = _bounds(weighted_ap(tabulate(truth, found), _resamples(len(found))))
+    low, high = _bounds(weighted_ap(tabulate(truth, found), _resamples(truth)))
     return max(low, 0.0), min(high, 1.0)
 
 
 def compare(truth: Dataset, baseline: Sequence[Detections], found: Sequence[Detections]) -> Gain:
     """What `found` gains over `baseline`. Both are scored on the same resamples."""
-    weights = _resamples(len(found))
+    weights = _resamples(truth)
     gains = weighted_ap(tabulate(truth, found), weights) - weighted_ap(tabulate(truth, baseline), weights)
     low, high = _bounds(gains) if _can_resample(truth) else (-1.0, 1.0)
     return Gain(float(np.nan_to_num(gains[0])), low, high)
@@ -46,17 +46,19 @@ def _can_resample(truth: Dataset) -> bool:
     return sum(not sample.ignored.all() for sample in truth.samples) > 1
 
 
-def _resamples(images: int) -> np.ndarray:
+def _resamples(truth: Dataset) -> np.ndarray:
     """(B, images) how often each image is drawn. The first row is the data set itself."""
-    count = int(np.clip(50_000 / max(images, 1), 200, 1000))  # narrow intervals need fewer draws
+    images, boxes = len(truth.samples), sum(len(sample.boxes) for sample in truth.samples)
+    count = int(np.clip(200_000 / max(boxes, 1), 50, 1000))  # many boxes: dear draws, and a narrow interval
     draws = np.random.default_rng(0).integers(images, size=(count, images))
     return np.array([np.ones(images), *(np.bincount(row, minlength=images) for row in draws)], np.float32)
 
 
 def _bounds(values: np.ndarray) -> tuple[float, float]:
-    # The basic bootstrap interval. Unlike the percentile one, it allows for AP running high on few images.
-    measured = values[0]
-    low, high = 2 * measured - np.nanquantile(values[1:], [0.975, 0.025])
+    """The normal interval, moved by the bootstrap's estimate of how high AP runs on few images."""
+    measured, resampled = values[0], values[1:]
+    bias, margin = np.nanmean(resampled) - measured, 1.96 * np.nanstd(resampled, ddof=1)
+    low, high = measured - bias - margin, measured - bias + margin
     return float(min(low, measured)), float(max(high, measured))
 
 
