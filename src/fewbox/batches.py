@@ -14,6 +14,7 @@ from torch import Tensor
 from fewbox.geometry import take
 
 PADDING_GREY = 0.45  # close to the mean of photographs, so it is near zero after normalisation
+PADDING_BYTE = round(255 * PADDING_GREY)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Batched:
 
 @dataclass(frozen=True)
 class Images(Batched):
-    pixels: Tensor  # (B, 3, H, W) RGB from 0 to 1, padded at the right and the bottom
+    pixels: Tensor  # (B, 3, H, W) RGB from 0 to 1, padded right and below; or a frozen backbone's features
     sizes: Tensor  # (B, 2) width and height without the padding
 
     def __len__(self) -> int:
@@ -123,12 +124,22 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 
 def stack_images(arrays: Sequence[Tensor], width: int, height: int) -> Images:
     """Pad (h, w, 3) byte images to one channels-last batch, still in bytes: see `to_floats`."""
-    grey = round(255 * PADDING_GREY)
-    padded = [F.pad(a, (0, 0, 0, width - a.shape[1], 0, height - a.shape[0]), value=grey) for a in arrays]
+    padded = [
+        F.pad(a, (0, 0, 0, width - a.shape[1], 0, height - a.shape[0]), value=PADDING_BYTE) for a in arrays
+    ]
     sizes = torch.tensor([(a.shape[1], a.shape[0]) for a in arrays], dtype=torch.float32)
     return Images(torch.stack(padded).permute(0, 3, 1, 2), sizes)
 
 
-def to_floats(images: Images) -> Images:
-    """Done on the device, since bytes are a quarter as much to copy."""
+def pack_features(features: Tensor) -> Tensor:
+    """(..., C) features as (..., C + 1) signed bytes. The last holds the step of the others, in 1/8 octaves."""
+    exponent = (8 * (features.abs().amax(-1, keepdim=True).float() / 127).log2()).ceil().clamp(-127, 127)
+    return torch.cat([(features * 2 ** (-exponent / 8)).round(), exponent], -1).to(torch.int8)
+
+
+def to_floats(images: Images, feature_type: torch.dtype = torch.float32) -> Images:
+    """Unpack pixels or packed features. It is done on the device, since bytes are less to copy."""
+    if images.pixels.dtype == torch.int8:
+        values, exponent = images.pixels[:, :-1], images.pixels[:, -1:]
+        return replace(images, pixels=values.to(feature_type).mul_((2 ** (exponent / 8)).to(feature_type)))
     return replace(images, pixels=images.pixels.float().div_(255))

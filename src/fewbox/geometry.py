@@ -55,4 +55,4 @@ def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick from (B, M, ...) values by a (B, N) index, image by image."""
-    return values[torch.arange(len(index), device=index.device)[:, None], index]
+    return values[torch.arange(index.shape[0], device=index.device)[:, None], index]

@@ -34,6 +34,13 @@ class Hardware:
             tune_cpu()
         return cls(chosen, fastest_precision(chosen) if precision == "auto" else precision)
 
+    def __str__(self) -> str:
+        return f"{self.device} in {self.precision}"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
     @property
     def loaders(self) -> int:
         """Threads that decode images. On a CPU they take their time from the network."""
@@ -46,9 +53,13 @@ class Hardware:
         return 2**19 if self.device.type == "cpu" else 2**22
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32")
+        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
 
     def place(self, module: Module) -> Module:
+        if self.device.type == "cpu" and self.precision == "bf16":
+            for layer in module.modules():  # timm's attention is a fifth faster here as plain products
+                if hasattr(layer, "fused_attn"):
+                    layer.fused_attn = False  # type: ignore[assignment]
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

@@ -16,7 +16,7 @@ from fewbox.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMATS = {"model": 1, "checkpoint": 1, "config": 1, "metrics": 1}
+FORMATS = {"model": 1, "checkpoint": 1, "config": 1, "metrics": 1, "tree": 1}
 
 
 def model_file(path: Path) -> Path:

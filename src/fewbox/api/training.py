@@ -76,15 +76,15 @@ def _run(given: Layer, folder: RunFolder, started: float, fresh: bool, overwrite
         ranks.on_writer(lambda: held.enter_context(folder.locked()))
         resumes = not fresh and ranks.on_writer(folder.checkpoint.exists)
         given = stack(architecture, given) if fresh else read_config(folder.config)
-        trainer = run.set_up(given, inputs, trained_on, folder, started, resumes)
+        trainer = run.set_up(given, inputs, folder, started, resumes)
 
         stop = held.enter_context(stop_requests())
         if fresh:  # only now, so that a mistake does not cost the run that was there
             ranks.on_writer(folder.clear)
         ranks.on_writer(lambda: folder.note_launchers(launchers))
         if not resumes:
-            ranks.on_writer(lambda: run.write_start(trainer))
-        outcome = run.train(trainer, stop)
+            ranks.on_writer(lambda: run.write_start(trainer, folder))
+        outcome = run.train(trainer, folder, stop)
         model, metrics = outcome.model, outcome.metrics
         ranks.on_writer(
             lambda: write_report(

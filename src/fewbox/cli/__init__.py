@@ -44,23 +44,24 @@ Commands:
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        print(answer(name, flags))
+        output, status = answer(name, flags)
+        print(output)
     except InputError as error:
         print(f"fewbox: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as stop:
         print(f"fewbox: {str(stop) or 'Stopped.'}", file=sys.stderr)
         return 130
-    return 0
+    return status
 
 
-def answer(name: str, flags: list[str]) -> str:
+def answer(name: str, flags: list[str]) -> tuple[str, int]:
+    """What to print, and the exit status."""
     if name in ("-h", "--help"):
-        return HELP.format(
-            commands="\n".join(f"  {key:9} {command.summary}" for key, command in COMMANDS.items())
-        )
+        commands = (f"  {key:15} {command.summary}" for key, command in COMMANDS.items())
+        return HELP.format(commands="\n".join(commands)), 0
     if name == "--version":
-        return f"fewbox {version('fewbox')}"
+        return f"fewbox {version('fewbox')}", 0
     if name not in COMMANDS:
         raise InputError(f"There is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
 
@@ -68,4 +69,4 @@ def answer(name: str, flags: list[str]) -> str:
 
     command = COMMANDS[name]
     result, as_json = call(getattr(fewbox, command.function), name, flags, command.has_json)
-    return text.as_json(result) if as_json else command.show(result)
+    return text.as_json(result) if as_json else command.show(result), int(getattr(result, "failed", False))

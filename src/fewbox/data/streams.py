@@ -1,6 +1,5 @@
 """Endless streams of batches. A batch depends only on the seed, the stage and the step."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,48 +7,15 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from PIL import Image
 
-from fewbox.batches import BoxBatch, Targets, stack_images
+from fewbox.batches import BoxBatch, Images, Targets
 from fewbox.data.dataset import Kind, Sample
-from fewbox.data.images import UnreadableImage, image_size, load_image
-from fewbox.data.views import LEAST_VISIBLE, SIZE_MULTIPLE, Views, as_bytes, canvas_for, fitted, weak_view
+from fewbox.data.stores import ImageStore
+from fewbox.data.views import SIZE_MULTIPLE, Views, canvas_for, fitted, mosaic_windows, paste, place_boxes
 from fewbox.settings import Settings
 
-log = logging.getLogger(__name__)
-
-CACHE_BYTES = 768 * 2**20  # of decoded images, however many there are
 GROUPED_BATCHES = 6  # so many batches at a time are sorted by aspect ratio, to save padding
-
-
-class ImageStore:
-    """Decodes images no larger than training needs them, and keeps the most recent."""
-
-    def __init__(self, settings: Settings, white_level: int | None) -> None:
-        augment = settings.augment
-        self.longest = math.ceil(settings.image_size * max(augment.scale) * max(augment.zoom))
-        self.white_level = white_level
-        self.unreadable: set[str] = set()
-        self.load = lru_cache(CACHE_BYTES // (4 * self.longest**2))(self._load)  # Pillow has 4 bytes a pixel
-        self.size = lru_cache(2**16)(self._size)
-
-    def _load(self, path: str) -> Image.Image | None:
-        try:
-            image = load_image(path, longest=self.longest, white_level=self.white_level)
-        except UnreadableImage as error:
-            if path not in self.unreadable:
-                self.unreadable.add(path)
-                log.warning("Skipped: %s", error)
-            return None
-        if max(image.size) > self.longest:
-            return image.resize(fitted(*image.size, self.longest), Image.Resampling.BILINEAR, reducing_gap=2)
-        return image
-
-    def _size(self, path: str) -> tuple[int, int]:
-        try:
-            return image_size(path)
-        except UnreadableImage:  # named when it is loaded
-            return 1, 1
+LEAST_VISIBLE = 0.25  # a box with less of its area left after a crop is ignored
 
 
 class Stream:
@@ -59,11 +25,12 @@ class Stream:
         self,
         samples: Sequence[Sample | str],
         batch: int,
-        key: tuple[int, ...],
+        key: tuple[int, int],
         classes: int,
         settings: Settings,
         store: ImageStore,
     ) -> None:
+        """`key` is the number of the stage, and of this stream in it."""
         self.samples, self.batch, self.key, self.classes = samples, batch, (settings.seed, *key), classes
         self.settings, self.store = settings, store
         self.order = lru_cache(4)(lambda epoch: self.random(0, epoch).permutation(len(samples)))
@@ -72,20 +39,20 @@ class Stream:
     def random(self, purpose: int, *place: int) -> np.random.Generator:
         return np.random.default_rng([*self.key, purpose, *place])
 
-    def size(self, sample: Sample) -> tuple[int, int]:
-        return (sample.width, sample.height) if sample.width else self.store.size(sample.path)
+    def sample(self, index: int) -> Sample:
+        item = self.samples[index]
+        return Sample(item, Kind.UNLABELED) if isinstance(item, str) else item
 
     def _group(self, number: int) -> list[list[Sample]]:
         count = GROUPED_BATCHES * self.batch
         places = (divmod(place, len(self.samples)) for place in range(number * count, (number + 1) * count))
-        drawn = (self.samples[self.order(epoch)[offset]] for epoch, offset in places)
-        samples = [Sample(item, Kind.UNLABELED) if isinstance(item, str) else item for item in drawn]
-        samples.sort(key=lambda sample: round(4 * math.log(self.size(sample)[0] / self.size(sample)[1])))
+        samples = [self.sample(self.order(epoch)[offset]) for epoch, offset in places]
+        samples.sort(key=lambda sample: round(4 * math.log(np.divide(*self.store.size(sample)))))
         starts = self.random(1, number).permutation(GROUPED_BATCHES) * self.batch
         return [samples[start : start + self.batch] for start in starts]
 
     def longest(self, step: int) -> int:
-        """The size of a step. All streams of a stage agree on it, so their batches can often be joined."""
+        """The size of a step, on which all streams of a stage agree. One size a batch needs no padding."""
         augment = self.settings.augment
         scale = np.random.default_rng([*self.key[:-1], step // augment.scale_every]).uniform(*augment.scale)
         if augment.scale[0] == augment.scale[1]:
@@ -96,41 +63,75 @@ class Stream:
         """The batch of a step, or some slots of it, with its pixels still in bytes."""
         samples = self.group(step // GROUPED_BATCHES)[step % GROUPED_BATCHES]
         longest = longest or self.longest(step)
-        canvas = canvas_for([fitted(*self.size(sample), longest) for sample in samples])
+        width, height = canvas_for([fitted(*self.store.size(sample), longest) for sample in samples])
         slots = range(self.batch) if slots is None else slots
 
-        count = max(1, *(len(samples[slot].boxes) for slot in slots))
-        boxes, labels = np.zeros((len(slots), count, 4), np.float32), np.full((len(slots), count), -1)
-        scores = np.ones(labels.shape, np.float32)
-        ignored, readable = np.zeros(labels.shape, bool), np.zeros(len(slots), bool)
+        canvases = self.store.canvases(len(slots), width, height)
         negatives, tags = np.zeros((2, len(slots), self.classes), bool)
-        arrays, seeds = [], []
+        tables, sizes, seeds = [], [], []
         for row, slot in enumerate(slots):
-            sample, random = samples[slot], self.random(2, step, slot)
+            random = self.random(2, step, slot)
             seeds.append(int(random.integers(2**62)))
-            image = self.store.load(sample.path)
-            if image is None:
-                arrays.append(torch.zeros(1, 1, 3, dtype=torch.uint8))
-                continue
-            shares = sample.boxes / np.tile(self.size(sample), 2)
-            view, moved, visible = weak_view(image, shares, longest, canvas, self.settings.augment, random)
-            arrays.append(as_bytes(view))
-            boxes[row, : len(moved)] = moved
-            labels[row, : len(moved)] = np.where(visible > 0, sample.labels, -1)
-            ignored[row, : len(moved)] = sample.ignored | (visible < LEAST_VISIBLE)
-            if sample.scores is not None:
-                scores[row, : len(moved)] = sample.scores
-            if sample.kind in (Kind.BOXED, Kind.EMPTY):
-                negatives[row, slice(None) if sample.declared is None else list(sample.declared)] = True
-            tags[row, list(sample.tags)] = readable[row] = True
+            table, size, shown = self.compose(canvases[row], samples[slot], longest, random)
+            tables.append(table)
+            sizes.append(size)
+            tags[row, [tag for sample in shown for tag in sample.tags]] = True
+            negatives[row] = bool(shown) and np.all([self.looked_for(sample) for sample in shown], 0)
 
-        truth = BoxBatch.of(torch.from_numpy(boxes), torch.from_numpy(labels), torch.from_numpy(ignored))
         return Views(
-            weak=stack_images(arrays, *canvas),
-            targets=Targets(replace(truth, scores=torch.from_numpy(scores)), torch.from_numpy(negatives)),
+            weak=Images(
+                torch.from_numpy(canvases).permute(0, 3, 1, 2), torch.tensor(sizes).float().clamp(min=1)
+            ),
+            targets=Targets(box_batch(tables), torch.from_numpy(negatives)),
             tags=torch.from_numpy(tags),
-            readable=torch.from_numpy(readable),
+            readable=torch.tensor([size != (0, 0) for size in sizes]),
             seeds=seeds,
-            sizes=[(array.shape[1], array.shape[0]) for array in arrays],
+            sizes=[(max(1, width), max(1, height)) for width, height in sizes],
             augment=self.settings.augment,
         )
+
+    def compose(
+        self, canvas: np.ndarray, first: Sample, longest: int, random: np.random.Generator
+    ) -> tuple[np.ndarray, tuple[int, int], list[Sample]]:
+        """Fill a canvas with one image or a mosaic. Gives its boxes, the size in use, and the images shown."""
+        height, width, _ = canvas.shape
+        samples, windows = [first], [np.array([0, 0, width, height])]
+        if (
+            first.kind != Kind.TAGGED and random.random() < self.settings.augment.mosaic
+        ):  # a crop may lose a tag
+            samples += [self.sample(index) for index in random.integers(len(self.samples), size=3)]
+            windows = mosaic_windows(width, height, random)
+        tables, used, shown = [np.zeros((0, 7))], np.zeros(2, int), []
+        for sample, window in zip(samples, windows, strict=True):
+            pose = self.store.draw_pose(sample, random)
+            pose = replace(pose, zoom=min(1, pose.zoom)) if sample.kind == Kind.TAGGED else pose
+            if rendition := self.store.render(sample.path, longest, pose):
+                whole, part = paste(canvas, window, rendition, self.store.cell, random)
+                boxes, visible = place_boxes(
+                    pose.flip(sample.boxes / np.tile(self.store.size(sample), 2)), whole, part
+                )
+                scores = np.ones(len(boxes)) if sample.scores is None else sample.scores
+                table = np.column_stack(
+                    [boxes, sample.labels, scores, sample.ignored | (visible < LEAST_VISIBLE)]
+                )
+                tables.append(table[visible > 0])
+                used = np.maximum(used, part[2:])
+                shown.append(sample)
+        return np.concatenate(tables), (int(used[0]), int(used[1])), shown
+
+    def looked_for(self, sample: Sample) -> np.ndarray:
+        """(K,) the classes of which every object in the image has a box."""
+        if sample.declared is None:
+            return np.full(self.classes, sample.kind in (Kind.BOXED, Kind.EMPTY))
+        return np.isin(np.arange(self.classes), list(sample.declared))
+
+
+def box_batch(tables: list[np.ndarray]) -> BoxBatch:
+    """From each image's rows of box, label, score and whether it is ignored."""
+    padded = np.zeros((len(tables), max(1, *map(len, tables)), 7), np.float32)
+    padded[..., 4] = -1
+    for row, table in zip(padded, tables, strict=True):
+        row[: len(table)] = table
+    table = torch.from_numpy(padded)
+    boxes = BoxBatch.of(table[..., :4].contiguous(), table[..., 4].long(), table[..., 6].bool())
+    return replace(boxes, scores=table[..., 5].contiguous())

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from fewbox.data.photometric import distort
 from fewbox.settings.common import AugmentSettings
 
 SIZE_MULTIPLE = 32  # of the sides of a batch, as backbones need
-LEAST_VISIBLE = 0.3  # a box with less of its area left after a crop is ignored
+Boxes = TypeVar("Boxes", np.ndarray, Tensor)
 
 
 @dataclass(frozen=True)
@@ -65,30 +66,56 @@ def as_bytes(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image))
 
 
-def weak_view(
-    image: Image.Image,
-    boxes: np.ndarray,
-    longest: int,
-    canvas: tuple[int, int],
-    augment: AugmentSettings,
-    random: np.random.Generator,
-) -> tuple[Image.Image, np.ndarray, np.ndarray]:
-    """Scale, crop to the canvas and mirror an image with its (N, 4) boxes, given as shares of its sides.
+@dataclass(frozen=True)
+class Pose:
+    zoom: float = 1
+    stretch: float = 1  # the width is multiplied by this, and the height divided
+    mirrored: bool = False
+    upside_down: bool = False
 
-    Gives the view, the boxes in its pixels, and the (N,) share of each box's area that is left.
+    def flip(self, boxes: Boxes) -> Boxes:
+        """Mirror (..., 4) boxes, given as shares of the image's sides, into this pose or back out of it."""
+        for flipped, order, moved in ((self.mirrored, [2, 1, 0, 3], 0), (self.upside_down, [0, 3, 2, 1], 1)):
+            if flipped:
+                boxes = boxes[..., order]
+                boxes[..., moved::2] = 1 - boxes[..., moved::2]
+        return boxes
+
+
+@dataclass(frozen=True)
+class Rendition:
+    """An image in a pose."""
+
+    cells: np.ndarray  # (h, w, C) pixels, or features that each stand for a square of pixels
+    size: tuple[int, int]  # width and height in pixels
+    pose: Pose
+
+
+def mosaic_windows(width: int, height: int, random: np.random.Generator) -> list[np.ndarray]:
+    """Four boxes that tile a canvas."""
+    x, y = np.round(random.uniform(0.3, 0.7, 2) * (width, height)).astype(int)
+    windows = np.array([(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)])
+    return list(windows)
+
+
+def paste(
+    canvas: np.ndarray, window: np.ndarray, rendition: Rendition, cell: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Copy a rendition into a window of the canvas, cropping it at random. `cell` is pixels per entry.
+
+    Gives two boxes in the canvas's pixels: where the whole image would lie, and the part that is shown.
     """
-    zoom = math.exp(random.uniform(*np.log(augment.zoom)))
-    stretch = (1 + augment.stretch) ** (random.uniform(-0.5, 0.5) * np.array([1, -1]))
-    scaled = np.maximum(1, np.round(np.array(fitted(*image.size, longest)) * zoom * stretch))
-    size = np.minimum(scaled, canvas).astype(int)
-    corner = random.integers(scaled - size + 1)
+    own = np.array(rendition.cells.shape[1::-1])
+    shown = np.minimum(own, window[2:] - window[:2])
+    (left, top), (x, y), (width, height) = random.integers(own - shown + 1), window[:2], shown
+    canvas[y : y + height, x : x + width] = rendition.cells[top : top + height, left : left + width]
+    origin = (window[:2] - (left, top)) * cell
+    whole = np.concatenate([origin, origin + rendition.size])
+    return whole, np.concatenate([window[:2] * cell, np.minimum(whole[2:], (window[:2] + shown) * cell)])
 
-    window = np.concatenate([corner, corner + size]) / np.tile(scaled, 2) * np.tile(image.size, 2)
-    view = image.resize((size[0], size[1]), Image.Resampling.BILINEAR, tuple(window))
-    whole = boxes * np.tile(scaled, 2) - np.tile(corner, 2)
-    boxes = whole.clip(0, np.tile(size, 2))
-    visible = area(boxes) / np.maximum(area(whole), 1e-9)
-    if random.random() < augment.flip:
-        view = view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
-    return view, boxes, visible
+
+def place_boxes(shares: np.ndarray, whole: np.ndarray, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Follow `paste` with (N, 4) boxes in shares of the image. Also gives the (N,) share of each left visible."""
+    boxes = shares * np.tile(whole[2:] - whole[:2], 2) + np.tile(whole[:2], 2)
+    clipped = boxes.clip(np.tile(shown[:2], 2), np.tile(shown[2:], 2))
+    return clipped, area(clipped) / np.maximum(area(boxes), 1e-9)

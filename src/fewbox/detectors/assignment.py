@@ -53,12 +53,12 @@ def assign_by_quality(
 
     overlaps = iou(predicted[:, :, None], truth.boxes[:, None]).clamp(min=1e-3) * allowed
     labels = truth.labels.clamp(min=0)[:, None].expand_as(overlaps)
-    alignment = probabilities.gather(2, labels).clamp(min=1e-6).sqrt() * overlaps**4
+    alignment = probabilities.gather(2, labels).clamp(min=1e-6) * overlaps**6
     least = alignment.topk(min(BEST_LOCATIONS, alignment.shape[1]), dim=1).values[:, -1:]
     overlaps = overlaps * (alignment >= least)
 
     best, index = overlaps.max(-1)  # a location claimed twice goes to the box that it overlaps more
     owned = (overlaps == best[..., None]) & (overlaps > 0)
     alignment = alignment * owned
-    scale = (overlaps * owned).amax(1, keepdim=True) / alignment.amax(1, keepdim=True).clamp(min=1e-20)
+    scale = (overlaps * owned).amax(1, keepdim=True) / alignment.amax(1, keepdim=True).clamp(min=1e-30)
     return index.where(best > 0, -1), (alignment * scale).amax(-1)

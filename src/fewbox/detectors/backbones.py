@@ -13,6 +13,7 @@ from fewbox.errors import InputError
 from fewbox.settings.common import NetworkSettings
 
 PLAIN_STRIDE = 16  # a plain ViT's input is rescaled so that each of its patches covers this many pixels
+PLAIN_LAYERS = 4
 
 
 class Backbone(nn.Module):
@@ -28,25 +29,34 @@ class Backbone(nn.Module):
             self.register_buffer(
                 statistic, torch.tensor(self.body.pretrained_cfg[statistic]).view(1, 3, 1, 1)
             )
-        info = self.body.feature_info
-        reductions, channels = info.reduction(), info.channels()
-        self.patch = reductions[-1] if len(set(reductions)) == 1 else None  # of a plain ViT
-        last_at = {PLAIN_STRIDE if self.patch else stride: index for index, stride in enumerate(reductions)}
-        self.strides, self.used = list(last_at), list(last_at.values())
-        self.channels = [channels[index] for index in self.used]
+        self.plain = isinstance(self.body, LastLayers)
+        if self.plain:
+            self.last_channels = self.body.vit.embed_dim  # of the last layer, with which the last map ends
+            self.strides, self.used, self.channels = (
+                [PLAIN_STRIDE],
+                [0],
+                [self.body.layers * self.last_channels],
+            )
+        else:
+            last_at = {stride: index for index, stride in enumerate(self.body.feature_info.reduction())}
+            self.strides, self.used = list(last_at), list(last_at.values())
+            self.channels = [self.body.feature_info.channels()[index] for index in self.used]
+            self.last_channels = self.channels[-1]
         self.channels_last_maps = str(getattr(self.body, "output_fmt", "")).endswith("NHWC")
-        freeze_batch_norm(self.body, lambda: self.probe())
+        self.dropout = nn.Dropout2d(settings.dropout)
+        freeze_batch_norm(self.body, self.probe)
         self.freeze(settings.frozen_stride)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        if self.patch and self.patch != PLAIN_STRIDE:
-            size = [side // PLAIN_STRIDE * self.patch for side in pixels.shape[2:]]
-            pixels = F.interpolate(pixels, size, mode="bilinear")
+        """Features that `extract` made earlier may stand in for the pixels."""
+        return [self.dropout(maps) for maps in (self.extract(pixels) if pixels.shape[1] == 3 else [pixels])]
+
+    def extract(self, pixels: Tensor) -> list[Tensor]:
         maps = self.body((pixels - self.mean) / self.std)
         return [maps[i].permute(0, 3, 1, 2) if self.channels_last_maps else maps[i] for i in self.used]
 
     def probe(self) -> list[Tensor]:
-        return self(torch.zeros(1, 3, 64, 64))
+        return self.extract(torch.zeros(1, 3, 64, 64))
 
     def freeze(self, stride: int) -> None:
         """Stop training every parameter on which the feature map of that stride depends."""
@@ -58,28 +68,63 @@ class Backbone(nn.Module):
                 parameter.requires_grad_(gradient is None and len(early) < len(self.strides))
 
 
-def check_backbone(name: str) -> None:
+class LastLayers(nn.Module):
+    """A plain ViT with the face of timm's feature models. Its one map is its last few layers side by side,
+    which place edges far better than the last alone."""
+
+    def __init__(self, vit: Any) -> None:
+        super().__init__()
+        self.vit, self.pretrained_cfg = vit, vit.pretrained_cfg
+        self.layers, self.patch = min(PLAIN_LAYERS, len(vit.blocks)), vit.feature_info[-1]["reduction"]
+        vit.prune_intermediate_layers(self.layers)
+        vit.attn_pool = None
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        if self.patch != PLAIN_STRIDE:
+            pixels = F.interpolate(
+                pixels, [side // PLAIN_STRIDE * self.patch for side in pixels.shape[2:]], mode="bilinear"
+            )
+        pixels = pixels.to(self.vit.norm.weight.dtype)
+        tokens = self.vit.forward_intermediates(
+            pixels, self.layers, norm=True, output_fmt="NLC", intermediates_only=True
+        )
+        return [torch.cat(tokens, -1).unflatten(1, (pixels.shape[2] // self.patch, -1)).permute(0, 3, 1, 2)]
+
+
+def create_backbone(name: str, settings: NetworkSettings) -> Any:
+    return Backbone(name, settings)
+
+
+def family(name: str) -> str:
     if not timm.is_model(name):
         raise InputError(
             f"timm has no backbone named {name!r}. `timm.list_models()` lists those that it has."
         )
+    return timm.model_entrypoint(name.partition(".")[0]).__module__.rpartition(".")[2]
+
+
+def is_plain_vit(name: str) -> bool:
+    return name != "darknet19" and family(name) in (
+        "vision_transformer",
+        "vision_transformer_hybrid",
+        "deit",
+        "eva",
+    )
 
 
 def create_body(name: str, weights: str) -> Any:
-    check_backbone(name)
-    options: dict[str, Any] = {"features_only": True, "pretrained": weights != "random"}
+    options: dict[str, Any] = {"pretrained": weights != "random"}
     if weights not in ("random", "pretrained"):
         if not Path(weights).is_file() or Path(weights).suffix != ".safetensors":
             raise InputError(f"--network.weights: {weights} is not a .safetensors file.")
         options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
     # Transformers are built for one input size unless told otherwise, each family in its own words.
-    family = timm.model_entrypoint(name).__module__.rpartition(".")[2]
-    if family in ("vision_transformer", "vision_transformer_hybrid", "deit", "eva"):
-        options |= {"dynamic_img_size": True, "feature_cfg": {"norm": True}}
-    elif family in ("swin_transformer", "swin_transformer_v2"):
+    if family(name).startswith("swin_transformer"):
         options |= {"strict_img_size": False, "always_partition": True}
     try:
-        return timm.create_model(name, **options).eval()
+        if not is_plain_vit(name):
+            return timm.create_model(name, features_only=True, **options).eval()
+        return LastLayers(timm.create_model(name, dynamic_img_size=True, **options)).eval()
     except Exception as error:  # the hub's clients and timm have no common base class
         raise InputError(
             f"Cannot get the backbone {name} with its weights: {str(error).splitlines()[0]}\n"

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from fewbox.batches import Batched, BoxBatch, Images, Targets
 from fewbox.classes.space import ClassSpace
+from fewbox.classes.tree_space import one_name_each
 from fewbox.detectors.suppression import Candidates, suppress
+from fewbox.detectors.voting import vote
 from fewbox.settings import Settings
 
 Outputs = TypeVar("Outputs", bound=Batched)
@@ -43,6 +45,7 @@ class Detector(nn.Module, ABC, Generic[Outputs, Matches]):
 
     settings_group: ClassVar[str]  # the field of `Settings` that is its own
     backbone: nn.Module
+    progress = 1.0  # through the learning rate schedule, for losses that have a warm-up
 
     def __init__(self, settings: Settings, classes: ClassSpace) -> None:
         super().__init__()
@@ -76,12 +79,16 @@ class Detector(nn.Module, ABC, Generic[Outputs, Matches]):
     def class_rows(self) -> dict[str, Sequence[Hashable]]:
         """For each parameter whose rows depend on the classes, what each row means, such as a logit's name."""
 
-    def detect(self, images: Images, threshold: float = 0) -> BoxBatch:
-        candidates = self.candidates(self(images)).clipped(images.sizes)
-        candidates = candidates.ranked_by(candidates.scores.where(candidates.scores >= threshold, 0))
-        return suppress(
-            candidates, self.network.score_floor, self.network.nms_iou, self.network.max_detections
+    def detect(self, images: Images, threshold: float = 0, wanted: Tensor | None = None) -> BoxBatch:
+        """The boxes that reach the threshold. `wanted` is a (K,) mask of the classes to report."""
+        network, candidates = self.network, self.candidates(self(images)).clipped(images.sizes)
+        reported = candidates.scores >= threshold
+        sure = candidates.ranked_by(
+            candidates.scores.where(reported if wanted is None else reported & wanted, 0)
         )
+        found = suppress(sure, network.score_floor, network.nms_iou, network.max_detections)
+        found = one_name_each(found, self.classes, network.nms_iou)
+        return replace(found, boxes=vote(found.boxes, found.labels, candidates, network.vote_iou))
 
 
 @dataclass(frozen=True)

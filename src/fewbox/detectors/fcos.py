@@ -23,19 +23,19 @@ from fewbox.detectors.assignment import (
 )
 from fewbox.detectors.backbones import Backbone
 from fewbox.detectors.base import Detector, Edges, Loss, Losses
+from fewbox.detectors.fcos_head import BINS, ClassProbe, FcosHead, bin_loss, expected_distance
 from fewbox.detectors.losses import edge_uncertainty, focal_loss, npll, quality_focal_loss
+from fewbox.detectors.protocols import Opinions
 from fewbox.detectors.pyramid import FeaturePyramid
 from fewbox.detectors.suppression import Candidates
-from fewbox.geometry import boxes_around, edge_distances, generalized_iou, iou
+from fewbox.geometry import boxes_around, centers, edge_distances, generalized_iou, iou, sides, take
 from fewbox.settings import Settings
-
-BINS = 17  # an edge is 0 to 16 strides away
-CLASS_PRIOR = 0.01
 
 
 @dataclass(frozen=True)
 class FcosOutputs(Batched):
     class_logits: Tensor  # (B, P, C)
+    log_bins: Tensor  # (B, P, 4, BINS) log-probabilities
     distances: Tensor  # (B, P, 4) to the edges, in strides
     centerness_logits: Tensor  # (B, P)
     uncertainty: Tensor  # (B, P, 4) δ, in strides
@@ -64,43 +64,9 @@ def centerness(distances: Tensor) -> Tensor:
     return (near / far).prod(-1).sqrt()
 
 
-def expected_distance(logits: Tensor) -> Tensor:
-    """The mean of the distribution over (..., BINS) whole numbers of strides."""
-    return (logits.softmax(-1) * torch.arange(BINS, device=logits.device)).sum(-1)
-
-
-def tower(width: int, depth: int) -> nn.Sequential:
-    groups = math.gcd(32, width // 4)
-    layers = [
-        (nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(groups, width), nn.ReLU(inplace=True))
-        for _ in range(depth)
-    ]
-    return nn.Sequential(*(layer for block in layers for layer in block))
-
-
-class FcosHead(nn.Module):
-    """Shared by all levels."""
-
-    def __init__(self, width: int, depth: int, logits: int, reach: float) -> None:
-        super().__init__()
-        self.class_tower, self.box_tower = tower(width, depth), tower(width, depth)
-        self.class_output = nn.Conv2d(width, logits, 3, padding=1)
-        self.box_output = nn.Conv2d(width, 4 * BINS + 1 + 4, 3, padding=1)  # edges, centerness, uncertainty
-        with torch.no_grad():
-            for module in self.modules():
-                if isinstance(module, nn.Conv2d) and module.bias is not None:
-                    module.weight.normal_(std=0.01)
-                    module.bias.zero_()
-            assert self.class_output.bias is not None and self.box_output.bias is not None
-            self.class_output.bias.fill_(math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
-            self.box_output.weight[-4:].normal_(std=1e-4)
-            # Level bins start at 8 strides, which is too far for a level with a shorter reach.
-            self.box_output.bias[: 4 * BINS] = torch.arange(BINS).repeat(4) * min(0, reach - 8) / 12
-
-    def forward(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        """Class and box outputs, each (B, locations, channels)."""
-        classes, boxes = self.class_output(self.class_tower(level)), self.box_output(self.box_tower(level))
-        return classes.permute(0, 2, 3, 1).flatten(1, 2), boxes.permute(0, 2, 3, 1).flatten(1, 2)
+def by_location(levels: Sequence[Tensor]) -> Tensor:
+    """(B, P, channels) in fp32, from a (B, channels, h, w) map for each level."""
+    return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1).float()
 
 
 class Fcos(Detector[FcosOutputs, FcosMatches]):
@@ -111,7 +77,8 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
         self.settings = fcos = settings.fcos
         self.backbone = backbone = Backbone(settings.backbone, settings.network)
         self.pyramid = FeaturePyramid(backbone, fcos.strides, settings.network.width)
-        self.head = FcosHead(settings.network.width, fcos.depth, classes.size, fcos.reach)
+        self.head = FcosHead(settings.network.width, 1 if fcos.class_probe else classes.size, fcos)
+        self.probe = ClassProbe(backbone.last_channels, classes.size) if fcos.class_probe else None
         self.level_scales = nn.Parameter(torch.ones(len(fcos.strides)))
         self.ranges = list(pairwise([0, *(fcos.reach * stride for stride in fcos.strides[:-1]), math.inf]))
 
@@ -119,23 +86,28 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
     def defaults(cls, image_size: int, box_sizes: Tensor) -> dict[str, Any]:
         """Levels are added until the bins of the last one span the image."""
         strides = [8, 16, 32] + [stride for stride in (64, 128, 256) if stride // 2 * (BINS - 1) < image_size]
-        return {"fcos": {"strides": strides}}
+        return {"network": {"vote_iou": 0.7}, "fcos": {"strides": strides, "towers": 1, "bin_weight": 0.125}}
 
     def forward(self, images: Images) -> FcosOutputs:
-        levels = self.pyramid(self.backbone(images.pixels))
-        class_logits, box_outputs = (
-            torch.cat(part, 1).float() for part in zip(*map(self.head, levels), strict=True)
-        )
+        features = self.backbone(images.pixels)
+        levels = self.pyramid(features)
+        class_maps, box_maps = zip(*map(self.head, levels), strict=True)
+        if self.probe:
+            probed = self.probe(features[-1]).float()
+            class_maps = tuple(
+                own + F.interpolate(probed, own.shape[2:], mode="bilinear") for own in class_maps
+            )
+        bins, centerness_logits, uncertainty = by_location(box_maps).split([4 * BINS, 1, 4], -1)
         grid = torch.cat([self.locations(index, level) for index, level in enumerate(levels)])
-        grid = grid.expand(class_logits.shape[0], -1, -1)
-        bins, centerness_logits, uncertainty = box_outputs.split([4 * BINS, 1, 4], -1)
+        grid = grid.expand(bins.shape[0], -1, -1)
         scales = torch.cat(
             [self.level_scales[i].expand(x.shape[2] * x.shape[3]) for i, x in enumerate(levels)]
         )
-        distances = expected_distance((bins * scales[:, None]).unflatten(-1, (4, BINS)))
+        log_bins = (bins * scales[:, None]).unflatten(-1, (4, BINS)).log_softmax(-1)
         return FcosOutputs(
-            class_logits,
-            distances,
+            by_location(class_maps),
+            log_bins,
+            expected_distance(log_bins.exp()),
             centerness_logits[..., 0],
             edge_uncertainty(uncertainty),
             points=grid[..., :2],
@@ -167,32 +139,38 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
         distances = (edge_distances(points, boxes.boxes) / strides[..., None]).where(
             boxes.present[..., None], 1
         )
-        quality = centerness(distances) if quality is None else quality
+        quality = (
+            centerness(distances) if quality is None else quality * (boxes.scores if targets.soft else 1)
+        )
         return FcosMatches(outputs, targets, boxes, distances, quality * boxes.present)
 
     def losses(self, matches: FcosMatches) -> Losses:
+        return self.class_losses(matches) | self.box_losses(matches)
+
+    def box_losses(self, matches: FcosMatches) -> Losses:
         outputs, quality, positive = matches.outputs, matches.quality, matches.boxes.present
-        predicted, target = (
-            torch.cat([-d[..., :2], d[..., 2:]], -1) for d in (outputs.distances, matches.distances)
-        )
+        origin = torch.zeros_like(outputs.points)
+        predicted, target = boxes_around(origin, outputs.distances), boxes_around(origin, matches.distances)
+        overlap = 1 - generalized_iou(predicted, target)
+        overlap = overlap + self.settings.bin_weight * bin_loss(outputs.log_bins, matches.distances).mean(-1)
         likelihood = npll(outputs.distances, matches.distances, outputs.uncertainty, iou(predicted, target))
-        losses = {
-            "box": Loss((quality * (1 - generalized_iou(predicted, target))).sum(), quality.sum()),
+        weight = 2 if self.settings.assignment == "quality" else 1  # as each was published
+        return {
+            "box": weight * Loss((quality * overlap).sum(), quality.sum()),
             "box/npll": self.settings.npll_weight * Loss((likelihood * positive).sum(), positive.sum()),
         }
+
+    def class_losses(self, matches: FcosMatches) -> Losses:
+        outputs, quality, positive = matches.outputs, matches.quality, matches.boxes.present
         logits = self.classes.presence_logits(outputs.class_logits)
         present, known = self.class_targets(matches)
+        soft = present * quality[..., None]
         if self.settings.assignment == "quality":  # the class score itself says how good the box is
-            total = (quality_focal_loss(logits, present * quality[..., None]) * known).sum()
-            return {
-                "class": Loss(total, quality.sum()),
-                "box": 2 * losses["box"],
-                "box/npll": losses["box/npll"],
-            }
-        wanted = present * quality[..., None] if matches.targets.soft else present.float()
+            return {"class": Loss((quality_focal_loss(logits, soft) * known).sum(), quality.sum())}
+        focal = focal_loss(logits, soft if matches.targets.soft else present.float())
         centering = F.binary_cross_entropy_with_logits(outputs.centerness_logits, quality, reduction="none")
-        return losses | {
-            "class": Loss((focal_loss(logits, wanted) * known).sum(), positive.sum()),
+        return {
+            "class": Loss((focal * known).sum(), positive.sum()),
             "class/centerness": Loss((centering * positive).sum(), positive.sum()),
         }
 
@@ -205,7 +183,10 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
         doubtful = maybe & (truth.ignored[..., None] | ~certain)  # (B, M, K)
         inside = nearest_and_farthest_edge(matches.outputs.points, truth.boxes)[0] > 0
         in_doubt = (inside.float() @ doubtful.float()) > 0
-        return present, present | (matches.targets.negatives[:, None] & ~possible & ~in_doubt)
+        looked_for = (
+            matches.targets.negatives[:, None] | matches.boxes.present[..., None]
+        )  # an object has one class
+        return present, present | (looked_for & ~possible & ~in_doubt)
 
     def edges(self, matches: FcosMatches) -> Edges:
         outputs, boxes = matches.outputs, matches.boxes
@@ -219,8 +200,24 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
             scores = (class_scores * outputs.centerness_logits.sigmoid()[..., None]).sqrt()
         return Candidates(outputs.boxes, class_scores, scores, outputs.uncertainty)
 
+    def places(self, outputs: FcosOutputs) -> Tensor:
+        return boxes_around(outputs.points, outputs.strides[..., None].expand(-1, -1, 4) / 2)
+
+    def opinions(self, outputs: FcosOutputs, places: Tensor) -> Opinions:
+        """Of the cell of that size which holds each place's centre."""
+
+        def order(cells: Tensor) -> Tensor:  # rises as the locations do: by level, row and column
+            strides = sides(cells)[..., 0]
+            column, row = (centers(cells).clamp(min=0) / strides[..., None]).long().unbind(-1)
+            return (strides.long() << 32) + (row << 16) + column
+
+        index = torch.searchsorted(order(self.places(outputs)), order(places))
+        logits = take(outputs.class_logits, index)
+        return Opinions(self.classes.object_logit(logits), logits, take(outputs.boxes, index))
+
     def classify(self, outputs: FcosOutputs) -> tuple[Tensor, Tensor]:
         return self.classes.object_logit(outputs.class_logits).sigmoid(), outputs.class_logits
 
     def class_rows(self) -> dict[str, Sequence[Hashable]]:
-        return dict.fromkeys(["head.class_output.weight", "head.class_output.bias"], self.classes.logit_names)
+        names = ["probe.weight"] if self.probe else ["head.class_output.weight", "head.class_output.bias"]
+        return dict.fromkeys(names, self.classes.logit_names)

@@ -1,5 +1,6 @@
 """The feature pyramid."""
 
+import math
 from collections.abc import Sequence
 
 import torch.nn.functional as F
@@ -10,15 +11,33 @@ from fewbox.detectors.backbones import Backbone
 COARSEST_LATERAL = 32  # stride; coarser levels are made from the level below them
 
 
-class FeaturePyramid(nn.Module):
-    """Maps a backbone's features to maps of one width at the given strides, finest first.
+def conv_block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2),
+        nn.GroupNorm(math.gcd(32, max(1, outputs // 8)), outputs),
+        nn.ReLU(inplace=True),
+    )
 
-    A stride that the backbone lacks, as a plain ViT does, is resampled from its nearest one.
-    """
+
+class FeaturePyramid(nn.Module):
+    """Maps a backbone's features to maps of one width at the given strides, finest first."""
 
     def __init__(self, backbone: Backbone, strides: Sequence[int], width: int) -> None:
         super().__init__()
-        self.strides = [stride for stride in strides if stride <= COARSEST_LATERAL]
+        build = PlainPyramid if len(backbone.strides) == 1 else LateralPyramid
+        self.strides = strides
+        self.levels = build(backbone, strides, width)
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        return self.levels(features)
+
+
+class LateralPyramid(nn.Module):
+    """FPN. A stride that the backbone lacks is resampled from its nearest one."""
+
+    def __init__(self, backbone: Backbone, strides: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.strides = [stride for stride in strides if stride <= max(COARSEST_LATERAL, strides[0])]
         self.source_strides = backbone.strides
         self.sources = [
             min(range(len(backbone.strides)), key=lambda index: abs(backbone.strides[index] - stride))
@@ -37,12 +56,38 @@ class FeaturePyramid(nn.Module):
             resample(lateral(features[source]), self.source_strides[source], stride)
             for lateral, source, stride in zip(self.laterals, self.sources, self.strides, strict=True)
         ]
-        for fine in reversed(range(len(levels) - 1)):
-            levels[fine] = levels[fine] + F.interpolate(levels[fine + 1], levels[fine].shape[2:])
-        levels = [smoother(level) for smoother, level in zip(self.smoothers, levels, strict=True)]
+        levels = [smoother(level) for smoother, level in zip(self.smoothers, top_down(levels), strict=True)]
         for index, extra in enumerate(self.extras):
             levels.append(extra(levels[-1].relu() if index else levels[-1]))
         return levels
+
+
+class PlainPyramid(nn.Module):
+    """For a plain ViT, which has one stride: coarser levels are learnt, and finer ones interpolated."""
+
+    def __init__(self, backbone: Backbone, strides: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.strides, self.own = strides, backbone.strides[0]
+        self.project = conv_block(backbone.channels[0], width, kernel=1)
+        self.coarser = nn.ModuleList(
+            nn.Sequential(conv_block(width, width, stride=2), conv_block(width, width))
+            for _ in range(int(math.log2(max(1, strides[-1] // self.own))))
+        )
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        levels = [self.project(features[0])]
+        for block in self.coarser:
+            levels.append(block(levels[-1]))
+        made = {self.own << index: level for index, level in enumerate(top_down(levels))}
+        return [made[s] if s in made else resample(made[self.own], self.own, s) for s in self.strides]
+
+
+def top_down(levels: list[Tensor]) -> list[Tensor]:
+    """Add to each level what the coarser ones see."""
+    merged = [levels[-1]]
+    for level in reversed(levels[:-1]):
+        merged.insert(0, level + F.interpolate(merged[0], level.shape[2:]))
+    return merged
 
 
 def resample(maps: Tensor, stride: int, wanted: int) -> Tensor:

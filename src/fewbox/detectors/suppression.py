@@ -29,25 +29,39 @@ class Candidates(Batched):
         return replace(self, scores=scores)
 
 
+@torch.library.custom_op("fewbox::greedy_nms", mutates_args=())
+def greedy_nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, limit: int) -> Tensor:
+    """(B, limit) indices of the (B, N) boxes that no better one of their group overlaps, best first.
+
+    A score of 0 is never kept, and -1 is padding. It is one operator, so that export can translate it.
+    """
+    # One copy to the host, where NMS needs no wait on the device for each image.
+    table = torch.cat([boxes, torch.stack([scores, groups], -1)], -1).cpu().double()
+    kept = torch.full((len(table), limit), -1)
+    for image, image_table in enumerate(table):
+        slots = image_table[:, 4].nonzero()[:, 0]
+        entries = image_table[slots]
+        apart = entries[:, :4] + entries[:, 5:] * 1e5  # groups never overlap
+        best = slots[nms(apart, entries[:, 4], iou)[:limit]]
+        kept[image, : len(best)] = best
+    return kept.to(boxes.device)
+
+
+@greedy_nms.register_fake
+def _(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, limit: int) -> Tensor:
+    return groups.new_empty(boxes.shape[0], limit)
+
+
 def survivors(candidates: Candidates, floor: float, iou: float, limit: int) -> tuple[Tensor, Tensor]:
     """Per-class NMS. Gives (B, M) indices of predictions and their labels, best first, padded with -1."""
     classes = candidates.scores.shape[-1]
-    scores = candidates.scores.where(candidates.class_scores > floor, 0).flatten(1)
-    scores, index = scores.topk(min(MOST_CANDIDATES, scores.shape[1]))
+    scores = candidates.scores.detach().where(candidates.class_scores > floor, 0).flatten(1)
+    scores, index = scores.topk(torch.sym_min(MOST_CANDIDATES, scores.shape[1]))
     rows, labels = index // classes, index % classes
-    boxes = take(candidates.boxes, rows)
-    usable = (scores > 0) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
-
-    # One copy to the host, where NMS needs no wait on the device for each image.
-    table = torch.cat([boxes, torch.stack([scores, labels, usable], -1)], -1).cpu().double()
-    kept = torch.full((len(table), min(limit, table.shape[1])), -1)
-    for image, image_table in enumerate(table):
-        slots = image_table[:, 6].nonzero()[:, 0]
-        entries = image_table[slots]
-        apart = entries[:, :4] + entries[:, 5:6] * 1e5  # classes never overlap
-        best = slots[nms(apart, entries[:, 4], iou)[:limit]]
-        kept[image, : len(best)] = best
-    kept = kept[:, : max(1, int((kept >= 0).sum(1).max()))].to(rows.device)
+    boxes = take(candidates.boxes.detach(), rows)
+    kept = greedy_nms(boxes, scores * (boxes[..., 2:] > boxes[..., :2]).all(-1), labels, iou, limit)
+    if not torch.compiler.is_exporting():  # an exported graph keeps all of the padding
+        kept = kept[:, : max(1, int((kept >= 0).sum(1).max()))]
     return take(rows, kept), take(labels, kept).where(kept >= 0, -1)
 
 

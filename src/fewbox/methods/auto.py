@@ -1,1 +1,95 @@
-from fewbox.methods.supervised import SUPERVISED as AUTO
+"""The default recipe: the labels alone, then rounds of pseudo boxes, if held-out images say that they pay."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from fewbox.data.views import Pose
+from fewbox.detectors.base import Losses
+from fewbox.methods.base import Method, Source, Stage, Step, weigh
+from fewbox.methods.sifting import sift
+from fewbox.methods.supervised import labeled_inputs, supervised_losses
+from fewbox.settings import Settings
+
+LEAST_SCORE = 0.02  # of a box that a labelling pass keeps for `sift`
+
+
+def losses_with_pseudo_boxes(step: Step) -> Losses:
+    """Pseudo boxes are learnt as true ones are."""
+    images, targets = zip(*map(labeled_inputs, step.views.values()), strict=True)
+    if len({each.pixels.shape[1:] for each in images}) == 1:  # one larger batch is faster
+        joined, ends = (
+            step.student(images[0].cat(*images[1:])),
+            torch.tensor(list(map(len, images))).cumsum(0).tolist(),
+        )
+        outputs = [joined[end - len(each) : end] for each, end in zip(images, ends, strict=True)]
+    else:
+        outputs = [step.student(each) for each in images]
+
+    pseudo = [views for source, views in step.views.items() if source != "labeled"]
+    taught = torch.cat([views.targets.boxes.taught.sum(1) for views in pseudo])
+    step.note("pseudo_boxes", taught.sum(), torch.cat([views.readable for views in pseudo]).sum())
+    losses: Losses = {}
+    for source, own, wanted in zip(step.views, outputs, targets, strict=True):
+        name, weight = ("", 1.0) if source == "labeled" else (source, step.settings.pseudo.class_weight)
+        losses |= weigh(step.student.losses(step.student.match(own, wanted)), weight, weight, name)
+    return losses
+
+
+def labelling_poses(settings: Settings) -> tuple[Pose, ...]:
+    """A teacher that sees each image several ways knows more than the student that it teaches."""
+    flip, turn = settings.augment.flip > 0, settings.augment.upside_down > 0
+    if settings.augment.cached_poses:  # each further pose would cost more than all of the training
+        return (Pose(),)
+    return tuple(
+        dict.fromkeys([Pose(), Pose(1, 1, flip, turn), Pose(0.8, 1, flip), Pose(1.2, 1, False, turn)])
+    )
+
+
+def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
+    first = Stage("labels alone", 0.2, supervised_losses, contender="labels alone", takes_tags=False)
+    all_labels = Stage(
+        "all labels",
+        0.8,
+        supervised_losses,
+        start="take the best",
+        new_schedule=True,
+        refit=True,
+        takes_tags=False,
+    )
+    if len(sources) == 1:
+        return [first, all_labels]
+
+    # Tags must be learnt before they can guide a labelling pass.
+    tags = (
+        [Stage("tags", 0.1, supervised_losses, start="take the teacher", new_schedule=True)]
+        if "tagged" in sources
+        else []
+    )
+    round_ = Stage(
+        "first round",
+        0.4,
+        losses_with_pseudo_boxes,
+        ("labeled", "unlabeled") if "unlabeled" in sources else ("labeled",),
+        start="take the teacher",
+        new_schedule=True,
+        label_above=LEAST_SCORE,
+        label_poses=labelling_poses(settings),
+        sift=sift,
+    )
+    last = replace(
+        round_, name="second round", refit=True, instead={"labels alone": replace(all_labels, share=0.4)}
+    )
+    return [first, *tags, replace(round_, contender="all images"), last]
+
+
+AUTO = Method(
+    stages,
+    defaults={
+        "batch": 6,
+        "unlabeled_batch": 10,
+        "tagged_batch": 10,
+        "fcos": {"assignment": "quality", "npll_weight": 0.0},
+    },
+)

@@ -1,14 +1,16 @@
 """What a method is made of: stages, and for each a function from a step to losses."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fewbox.batches import Images, Targets
-from fewbox.data.views import Views
+from fewbox.data.dataset import Sample
+from fewbox.data.views import Pose, Views
 from fewbox.detectors.base import Detector, Losses
 from fewbox.detectors.suppression import Candidates
 from fewbox.settings import Settings
@@ -49,14 +51,28 @@ class Stage:
     share: float  # of the run's budget
     losses: Callable[[Step], Losses]
     sources: tuple[Source, ...] = ("labeled",)
-    start: Literal["go on", "copy student to teacher", "start again", "take the best"] = "go on"
+    start: Literal["go on", "copy student to teacher", "take the teacher", "take the best", "start again"] = (
+        "go on"
+    )
+    takes_tags: bool = True  # whether tagged images, if there are any, are one more source
     new_schedule: bool = False  # the learning rate rises and falls again from here
     lr_factor: float = 1.0
-    contender: str | None = None  # if set, the teacher is scored at the end, and kept if it is the best
-    refit: bool = False  # the held-out images have done their job, and are trained on too
+
+    # If `label_above` is set, the teacher first labels the images without boxes, once, fusing what it sees in
+    # `label_poses`. Its boxes over that score, with their scores, are the targets of those sources' views.
     label_above: float | None = None
-    """If set, the teacher first labels the unlabeled images once. Its boxes over this score, with their
-    scores, are then the targets of that source's views."""
+    label_poses: tuple[Pose, ...] = (Pose(),)
+    sift: Callable[[list[Sample], np.ndarray], list[Sample]] = lambda labelled, boxes_per_image: labelled
+
+    contender: str | None = None  # if set, the teacher is scored at the end, and kept if it is the best
+    instead: dict[str, "Stage"] = field(default_factory=dict)  # what runs in its place if that contender won
+    refit: bool = False  # the held-out images have done their job, and are trained on too
+
+    def with_tags(self) -> "Stage":
+        return replace(self, sources=(*self.sources, "tagged")) if self.takes_tags else self
+
+    def given_winner(self, contender: str | None) -> "Stage":
+        return self.instead.get(contender or "", self)
 
 
 @dataclass(frozen=True)

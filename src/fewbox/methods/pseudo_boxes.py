@@ -45,8 +45,8 @@ def score_histogram(step: Step, found: BoxBatch, name: str) -> Tensor:
     return seen[:, :-1] / seen[:, -1:].clamp(min=1)
 
 
-def choose(step: Step, found: BoxBatch, name: str = "scores") -> BoxBatch:
-    """Keep the boxes over their class's threshold, and mark those a little under it as ignored."""
+def thresholds(step: Step, found: BoxBatch, name: str = "scores") -> tuple[Tensor, Tensor]:
+    """Two (B, M) scores for each box's class: over the first it is taught, over the second at least ignored."""
     pseudo = step.settings.pseudo
     if pseudo.threshold is None:
         histogram = score_histogram(step, found, name)
@@ -58,8 +58,15 @@ def choose(step: Step, found: BoxBatch, name: str = "scores") -> BoxBatch:
         sure = torch.full_like(step.boxes_per_image, pseudo.threshold)
         unsure = sure * 0.4
     lowest = torch.minimum(sure, unsure) if pseudo.ignore_unsure else sure
-    kept = found.where(found.scores > lowest[found.labels])
-    return replace(kept, ignored=found.scores <= sure[found.labels]).compact()
+    return sure[found.labels], lowest[found.labels]
+
+
+def choose(step: Step, found: BoxBatch, name: str = "scores") -> BoxBatch:
+    """Keep the boxes over their class's threshold, and mark those a little under it as ignored."""
+    sure, lowest = thresholds(step, found, name)
+    return replace(
+        found.where(found.scores > lowest), ignored=found.ignored | (found.scores <= sure)
+    ).compact()
 
 
 def pseudo_targets(step: Step, boxes: BoxBatch) -> Targets:

@@ -4,6 +4,7 @@ from fewbox.batches import Images, Targets
 from fewbox.data.views import Views
 from fewbox.detectors.base import Losses
 from fewbox.methods.base import Method, Stage, Step
+from fewbox.methods.tags import tag_losses
 
 
 def labeled_inputs(views: Views) -> tuple[Images, Targets]:
@@ -20,7 +21,9 @@ def labeled_inputs(views: Views) -> tuple[Images, Targets]:
 
 
 def supervised_losses(step: Step) -> Losses:
-    return step.learn(*labeled_inputs(step.views["labeled"]))
+    """On the labeled images, and on the tagged ones if the stage has any."""
+    losses = step.learn(*labeled_inputs(step.views["labeled"]))
+    return losses | tag_losses(step) if "tagged" in step.views else losses
 
 
 def burn_in(share: float) -> Stage:

@@ -16,7 +16,7 @@ from fewbox.settings.common import (
     OptimizerSettings,
     PseudoSettings,
 )
-from fewbox.settings.ranges import Count, Whole
+from fewbox.settings.ranges import Count, Weight, Whole
 from fewbox.settings.two_stage import FasterRcnnSettings, StrongWeakSettings
 from fewbox.settings.yolo import YoloV2Settings
 
@@ -51,6 +51,8 @@ class Settings:
     """Unlabeled images in a step. Keeps its ratio to `batch` unless given."""
     tagged_batch: Count = 8
     """Tagged images in a step. Keeps its ratio to `batch` unless given."""
+    tag_weight: Weight = 0.3
+    """Weight of the class loss on tagged images."""
     init: str | None = None
     """A model to start from."""
     tree: str | None = None
@@ -61,7 +63,9 @@ class Settings:
     """The split of the labeled data to train on."""
     no_boxes: Literal["empty", "unlabeled"] | None = None
     """What listed images without boxes are. Asked for when they are over a tenth of the set."""
-    video_stride: Count = 15
+    model_boxes: Literal["labels", "unlabeled"] | None = None
+    """What images are whose boxes a model drew. Asked for when there are any."""
+    video_stride: Count = 10
     """Every how many frames of a video are used."""
     seed: Whole = 0
     """Decides the first weights, the order of images and their views."""

@@ -14,10 +14,14 @@ class NetworkSettings:
     """The backbone's first weights: `pretrained`, `random`, or a local safetensors file."""
     frozen_stride: Whole = 4
     """Backbone layers up to this stride stay as they are. 0 trains all, and 32 none."""
-    width: Count = 96
+    width: Count = 64
     """Channels of the feature pyramid and the head."""
+    dropout: Share = 0.0
+    """Share of the backbone's output channels that are dropped in training."""
     nms_iou: Share = 0.6
     """A box that overlaps a better one of its class by more than this is dropped."""
+    vote_iou: Share = 0.0
+    """If not 0, a reported box is the mean of the predictions that overlap it by this much."""
     score_floor: Share = 0.01
     """Boxes with a lower class probability are never reported, nor scored."""
     max_detections: Count = 300
@@ -31,11 +35,17 @@ class FcosSettings:
     strides: tuple[Count, ...] = (8, 16, 32)
     """The levels of the pyramid."""
     depth: Whole = 2
-    """Convolutions in each of the two towers."""
+    """Convolutions in each tower."""
+    towers: Literal[1, 2] = 2
+    """Whether classes and boxes share a tower, or have one each."""
+    class_probe: bool = False
+    """Classes come straight from a linear layer on the backbone, which overfits less when that is frozen."""
     reach: Factor = 4.0
     """A level takes boxes whose farthest edge is up to this many of its strides away."""
     assignment: Literal["standard", "center", "quality"] = "standard"
     """Which locations learn a box: all inside it, those near its centre, or those that predict it best."""
+    bin_weight: Weight = 0.0
+    """Weight of a cross-entropy on the two bins around each true edge, which speeds up short runs."""
     npll_weight: Weight = 0.05
     """Weight of the loss that trains each edge's uncertainty."""
 
@@ -44,8 +54,8 @@ class FcosSettings:
 class OptimizerSettings:
     """How the weights move."""
 
-    name: Literal["adamw", "sgd"] = "adamw"
-    """SGD has momentum 0.9."""
+    name: Literal["muon", "adamw", "sgd"] = "muon"
+    """`muon` is AdamW with orthogonalised steps for the inner layers of the head. SGD has momentum 0.9."""
     lr: Factor = 1e-3
     """Peak learning rate."""
     backbone_lr_factor: Weight = 0.2
@@ -80,6 +90,12 @@ class AugmentSettings:
     """The aspect ratio changes by up to this share."""
     flip: Share = 0.5
     """Chance of a mirror image."""
+    upside_down: Share = 0.0
+    """Chance of an image turned upside down."""
+    mosaic: Share = 0.3
+    """Chance that a view is made of crops of four images."""
+    cached_poses: Whole = 0
+    """If not 0, a frozen ViT sees each labeled image in this many poses, once, and its features are kept."""
     color: Share = 0.6
     """Strength of the strong view's colour jitter, greyscale and blur; 1 is as published."""
     erase: Share = 0.4

@@ -55,6 +55,9 @@ class Budget:
         first, last = max(s for s in starts if s <= index), min(s for s in starts if s > index)
         return self.within(index, record, first, last)
 
+    def run_progress(self, index: int, record: StageRecord) -> float:
+        return self.within(index, record, 0, len(self.stages))[0]
+
     def within(self, index: int, record: StageRecord, first: int, last: int) -> tuple[float, float]:
         lengths = self.steps or [stage.share for stage in self.stages]
         done, advance = self.stage_progress(index, record)

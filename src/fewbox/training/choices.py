@@ -1,12 +1,10 @@
 """The settings that the user left open, chosen from the data, the machine and the budget."""
 
-import logging
-
 import numpy as np
 import torch
 
 from fewbox.detectors import DETECTORS
-from fewbox.detectors.backbones import check_backbone
+from fewbox.detectors.backbones import is_plain_vit
 from fewbox.errors import InputError
 from fewbox.hardware import Hardware
 from fewbox.methods import METHODS
@@ -17,20 +15,18 @@ from fewbox.training import ranks
 from fewbox.training.config import look_up, parse_duration, stack
 from fewbox.training.inputs import Inputs
 
-log = logging.getLogger(__name__)
-
 DEFAULT_TIME = "15m"
 # Work is counted in quarters of an hour on two cores with bf16. These are rough speeds on that scale.
 ACCELERATOR_SPEEDS = {"cuda": 40, "mps": 6}
 STEPS_PER_UNIT = 3000  # so that a budget in steps is judged with no clock
-# From this much work on: the backbone, the width of the head, and the batch.
+# From this much work on: a backbone to train, one to keep frozen, and the width of the head.
 NETWORKS = (
-    (0, "convnext_atto.d2_in1k", 96, 8),
-    (12, "convnext_tiny.fb_in22k", 128, 8),
-    (60, "convnext_tiny.fb_in22k", 192, 16),
+    (0, "convnext_atto.d2_in1k", "vit_small_patch14_dinov2.lvd142m", 64),
+    (10, "convnext_tiny.fb_in22k", "vit_base_patch14_dinov2.lvd142m", 128),
 )
-SMALL_BOX_PIXELS = 20  # what the side of a small box should come to, at one unit of work
-LEAST_IMAGE_SIZE = 192
+SMALL_BOX_PIXELS, LEAST_IMAGE_SIZE = 20, 192  # at one unit of work, for a backbone that is trained
+FROZEN_SIZE_FACTOR = 2  # a ViT's finest stride is twice as coarse, and its cached features cost nothing
+POSES_PER_UNIT = 2400  # that a frozen ViT may encode, of all labeled images together
 
 
 def check_pairing(settings: Settings) -> None:
@@ -50,33 +46,68 @@ def affordable_work(settings: Settings, hardware: Hardware) -> float:
     return speed * parse_duration(settings.time or DEFAULT_TIME) / 900
 
 
-def choose_image_size(inputs: Inputs, work: float) -> int:
+def network_for(given: Layer, hardware: Hardware) -> tuple[float, str, str, int]:
+    """The work that the run affords, and the rest of its row of NETWORKS."""
+    work = min(ranks.gather(affordable_work(to_settings(given, "Settings"), hardware)))
+    return work, *max(network for network in NETWORKS if network[0] <= work)[1:]
+
+
+def candidates(given: Layer, hardware: Hardware) -> list[str]:
+    """The backbones that a trial may choose from. The first is taken if there is no trial."""
+    asked, (_, trained, frozen, _) = to_settings(given, "Settings"), network_for(given, hardware)
+    if "backbone" in given:
+        return [asked.backbone]
+    return (
+        [trained, frozen] if asked.detector == "fcos" and asked.network.weights == "pretrained" else [trained]
+    )
+
+
+def choose_image_size(inputs: Inputs, work: float, frozen: bool) -> int:
     """Large enough for the small boxes, as far as the images' own size and the budget go."""
     growth = max(work, 0.3) ** 0.2
     small_box = np.quantile(np.sqrt(inputs.box_shares().prod(1)), 0.15)
-    wanted = growth * max(LEAST_IMAGE_SIZE, SMALL_BOX_PIXELS / small_box)
-    own = np.median([max(sample.width, sample.height) for sample in inputs.labeled])
-    return 32 * round(min(wanted, max(own, 128), 512 * growth) / 32)
+    wanted = (
+        growth * max(LEAST_IMAGE_SIZE, SMALL_BOX_PIXELS / small_box) * (FROZEN_SIZE_FACTOR if frozen else 1)
+    )
+    own = max(inputs.source_size(), 128) * (1.3 if frozen else 1)
+    return 32 * round(min(wanted, own, (448 if frozen else 512) * growth) / 32)
 
 
-def choose(given: Layer, inputs: Inputs, hardware: Hardware) -> Settings:
-    asked = to_settings(given, "Settings")
-    if not asked.time and not asked.steps:
-        log.info("No budget was given, so this run takes %s. --time or --steps sets another.", DEFAULT_TIME)
-    work = min(ranks.gather(affordable_work(asked, hardware)))
-    _, backbone, width, batch = max(network for network in NETWORKS if network[0] <= work)
-    image_size = given.get("image_size") or choose_image_size(inputs, work)
-    batch = max(batch, 2 * ranks.count())
-    chosen = {
+def cached_poses(inputs: Inputs, work: float, size: int) -> int:
+    """As many poses of each labeled image as time and the cache allow, with room left for the others."""
+    alone = not inputs.unlabeled and not inputs.tagged
+    poses = min(work, 1.3) * POSES_PER_UNIT * (384 / size) ** 2 * (2 if alone else 1)
+    return int(np.clip(poses // len(inputs.labeled + inputs.val), 1, 8))
+
+
+def frozen_recipe(width: int, poses: int) -> Layer:
+    """A small head on a frozen plain ViT. With `poses`, the ViT's features are computed once."""
+    recipe: Layer = {
+        "network": {"frozen_stride": 32, "dropout": 0.25, "width": width * 3 // 2},
+        "fcos": {"class_probe": True, "strides": [16, 32, 64]},
+        "optimizer": {"lr": 1.7e-3},
+    }
+    return recipe | (
+        {"augment": {"cached_poses": poses, "labeled_views": "weak", "color": 0, "erase": 0}} if poses else {}
+    )
+
+
+def choose(given: Layer, backbone: str, inputs: Inputs, hardware: Hardware) -> Settings:
+    asked, (work, _, _, width) = to_settings(given, "Settings"), network_for(given, hardware)
+    stays_frozen = given.get("network", {}).get("frozen_stride", 32) >= 32
+    frozen = is_plain_vit(backbone) and stays_frozen
+    size = given.get("image_size") or choose_image_size(inputs, work, frozen)
+    chosen: Layer = {
         "time": DEFAULT_TIME,
         "backbone": backbone,
-        "image_size": image_size,
+        "image_size": size,
         "network": {"width": width},
     }
-    chosen |= dict.fromkeys(("batch", "unlabeled_batch", "tagged_batch"), batch)
-    for_detector = DETECTORS[asked.detector].defaults(
-        image_size, torch.from_numpy(inputs.box_shares() * image_size)
-    )
-    settings = to_settings(stack(chosen, for_detector, METHODS[asked.method].defaults, given), "Settings")
-    check_backbone(settings.backbone)
-    return settings
+    for_detector = DETECTORS[asked.detector].defaults(size, torch.from_numpy(inputs.box_shares() * size))
+    batches = {"batch": 8, "unlabeled_batch": 8, "tagged_batch": 8}
+    chosen = stack(chosen, batches, for_detector, METHODS[asked.method].defaults)
+    chosen = stack(chosen, {"batch": max(chosen["batch"] * (2 if work >= 30 else 1), 2 * ranks.count())})
+    if frozen:
+        caches = asked.method == "auto" and asked.detector == "fcos" and hardware.device.type == "cpu"
+        chosen = stack(chosen, frozen_recipe(width, cached_poses(inputs, work, size) if caches else 0))
+    return to_settings(stack(chosen, given), "Settings")

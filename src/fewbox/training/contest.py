@@ -1,17 +1,31 @@
 """Comparing the models of a run on its held-out images, and keeping the best."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
 from torch import Tensor, nn
 
-from fewbox.data.dataset import Sample
+from fewbox.boxes import Detections
+from fewbox.data.dataset import Dataset, Sample
 from fewbox.evaluation.intervals import compare
 from fewbox.evaluation.scores import score
 from fewbox.inference.model import Model
-from fewbox.training.passes import predict_on
+from fewbox.training import ranks
 from fewbox.training.state import State
+
+
+def predict_on(
+    model: Model, samples: Sequence[Sample], threshold: float = 0
+) -> tuple[Dataset, list[Detections]]:
+    """The readable samples, and what the model finds in them."""
+    results = ranks.map_shared(
+        lambda own: list(model.stream([sample.path for sample in own], threshold)), samples
+    )
+    readable = [
+        sample for sample, found in zip(samples, results, strict=True) if isinstance(found, Detections)
+    ]
+    return Dataset(model.classes, readable), [found for found in results if isinstance(found, Detections)]
 
 
 def copy_of_weights(network: nn.Module) -> dict[str, Tensor]:

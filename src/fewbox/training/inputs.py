@@ -18,7 +18,7 @@ from fewbox.settings import Settings
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.12, 500
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 500
 SHOWN_PROBLEMS = 5
 
 
@@ -32,6 +32,7 @@ class Inputs:
     tagged: list[Sample]
     white_level: int | None
     tree: Any  # as a model file keeps it, or None
+    seen_before: Collection[str]  # content keys of the images that the first weights were trained on
 
     def boxes_per_image(self) -> np.ndarray:
         """(K,) of each class, over the images whose labellers looked for it."""
@@ -41,6 +42,10 @@ class Inputs:
             images[slice(None) if sample.declared is None else list(sample.declared)] += 1
         return boxes / images.clip(min=1)
 
+    def source_size(self) -> int:
+        """The usual longest side of the labeled images."""
+        return int(np.median([max(sample.width, sample.height) for sample in self.labeled]))
+
     def box_shares(self) -> np.ndarray:
         """(N, 2) the width and height of each box, as shares of its image's longest side."""
         sides = [(s.boxes[:, 2:] - s.boxes[:, :2])[~s.ignored] / max(s.width, s.height) for s in self.labeled]
@@ -48,12 +53,11 @@ class Inputs:
 
 
 def gather_inputs(settings: Settings, seen_before: Collection[str] = ()) -> Inputs:
-    """`seen_before` holds the content keys of images that the first weights were trained on."""
     images = Path(settings.images) if settings.images else None
     sets = [
         read_dataset(path, images=images, split=settings.split, prefer="train") for path in settings.labeled
     ]
-    sets = [resolve_no_boxes(dataset, settings.no_boxes) for dataset in sets]
+    sets = [resolve_no_boxes(dataset, settings.no_boxes, settings.model_boxes) for dataset in sets]
     everything = join([*sets, read_tags(settings.tagged, images=images)] if settings.tagged else sets)
     show_problems(everything)
 
@@ -90,7 +94,9 @@ def gather_inputs(settings: Settings, seen_before: Collection[str] = ()) -> Inpu
     unlabeled = paths_without_leaks([path for path in unlabeled if path not in known], val, "unlabeled")
     white_level = find_white_level([sample.path for sample in labeled])
     tree = tree_for(Path(settings.tree), everything.classes) if settings.tree else None
-    return Inputs(everything.classes, labeled, val, held_out, unlabeled, tagged, white_level, tree)
+    return Inputs(
+        everything.classes, labeled, val, held_out, unlabeled, tagged, white_level, tree, seen_before
+    )
 
 
 def trains_on_val(settings: Settings) -> bool:

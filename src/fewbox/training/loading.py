@@ -9,6 +9,7 @@ from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+from fewbox.data.stores import FeatureStore
 from fewbox.data.streams import Stream
 from fewbox.data.views import Views
 from fewbox.hardware import Hardware
@@ -27,14 +28,14 @@ def load_step(streams: Mapping[Source, Stream], step: int, parts: int, pin: bool
     return [{source: load(stream, part) for source, stream in streams.items()} for part in range(parts)]
 
 
-def prefetched(
+def batches_from(
     streams: Mapping[Source, Stream], first_step: int, parts: int, hardware: Hardware
 ) -> Generator[list[Batch], None, None]:
-    pool = ThreadPoolExecutor(hardware.loaders)
-    jobs = (
-        pool.submit(load_step, streams, step, parts, hardware.device.type == "cuda")
-        for step in count(first_step)
-    )
+    if any(isinstance(stream.store, FeatureStore) for stream in streams.values()):
+        # Its work is the backbone's, which already uses every core.
+        yield from (load_step(streams, step, parts) for step in count(first_step))
+    pool, pin = ThreadPoolExecutor(hardware.loaders), hardware.device.type == "cuda"
+    jobs = (pool.submit(load_step, streams, step, parts, pin) for step in count(first_step))
     waiting = deque(next(jobs) for _ in range(hardware.loaders))
     try:
         while True:

@@ -51,7 +51,9 @@ def heaviest_image_bytes(stepper: Stepper, stage: Stage, streams: Mapping[Source
         stepper.hardware.autocast(),
     ):
         Lesson(student)(stage, step)
-    squareness = longest**2 / min(views.weak.pixels[0, 0].numel() for views in batch.values())
+    squareness = longest**2 / min(
+        batch[s].weak.pixels[0, 0].numel() * streams[s].store.cell ** 2 for s in batch
+    )
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) * max(1, squareness) * OVERHEAD
 
 

@@ -5,24 +5,37 @@ import math
 import torch
 from torch import nn
 
+from fewbox.detectors.base import Detector
+from fewbox.hardware import Hardware
 from fewbox.settings.common import OptimizerSettings
+from fewbox.training import ranks
+from fewbox.training.muon import Muon
 
 FIRST_LR_FACTOR = 1e-3
 LAST_LR_FACTOR = 0.02  # of the cosine
+MUON_LR_FACTOR = 3
+MUON_SIDES = range(16, 257)  # of a matrix; thinner ones are outputs, and thicker ones cost too much
 
 
-def create_optimizer(network: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+def create_optimizer(
+    network: Detector, settings: OptimizerSettings, hardware: Hardware
+) -> torch.optim.Optimizer:
+    groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            lr = settings.lr * (settings.backbone_lr_factor if name.startswith("backbone.") else 1)
-            groups.setdefault((lr, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
+            in_backbone, is_matrix = name.startswith("backbone."), parameter.ndim > 1
+            inner = is_matrix and not in_backbone and name not in network.class_rows()
+            orthogonal = settings.name == "muon" and inner and min(parameter.flatten(1).shape) in MUON_SIDES
+            factor = settings.backbone_lr_factor if in_backbone else MUON_LR_FACTOR if orthogonal else 1
+            key = settings.lr * factor, settings.weight_decay * is_matrix, orthogonal
+            groups.setdefault(key, []).append(parameter)
     listed = [
-        {"params": params, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()
+        {"params": parameters, "peak_lr": lr, "weight_decay": decay, "orthogonal": orthogonal}
+        for (lr, decay, orthogonal), parameters in groups.items()
     ]
     if settings.name == "sgd":
         return torch.optim.SGD(listed, momentum=0.9, fused=True)
-    return torch.optim.AdamW(listed, fused=True)
+    return Muon(listed, torch.bfloat16 if hardware.precision == "bf16" else torch.float32)
 
 
 def lr_factor(progress: float, settings: OptimizerSettings) -> float:
@@ -58,6 +71,8 @@ class MovingAverage:
         self.teacher = [averaged for _, averaged in trained] + self.statistics[1]
 
     def update(self, share: float) -> None:
+        for statistic in self.statistics[0]:  # each rank's batch norm saw other images
+            statistic.copy_(ranks.add_up(statistic) / ranks.count())
         torch._foreach_lerp_(self.teacher, self.student, share)
 
     def repair_student(self) -> None:

@@ -1,7 +1,7 @@
 """The processes of a run that torchrun started. With one process, each of these does nothing."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -62,6 +62,12 @@ def gather(value: Value) -> list[Value]:
     if count() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def map_shared(work: Callable[[Sequence[Any]], list[Value]], items: Sequence[Any]) -> list[Value]:
+    """One result for each item, in order. Each rank does its share of the work."""
+    shares = gather(work(items[index() :: count()]))
+    return [shares[place % count()][place // count()] for place in range(len(items))]
 
 
 def on_writer(action: Callable[[], Value]) -> Value:

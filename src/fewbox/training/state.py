@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from fewbox.detectors.base import Detector
 from fewbox.hardware import Hardware
 from fewbox.settings.common import OptimizerSettings
 from fewbox.stored import read_facts, read_tensors, write_tensors
@@ -46,11 +47,11 @@ class Record:
 
 
 class State:
-    def __init__(self, network: nn.Module, settings: OptimizerSettings, hardware: Hardware) -> None:
+    def __init__(self, network: Detector, settings: OptimizerSettings, hardware: Hardware) -> None:
         self.student = hardware.place(network).train()
         self.teacher = copy.deepcopy(self.student).eval().requires_grad_(False)
         self.average = MovingAverage(self.student, self.teacher)
-        self.optimizer = create_optimizer(self.student, settings)
+        self.optimizer = create_optimizer(self.student, settings, hardware)
         self.scaler = torch.GradScaler(hardware.device.type, 2.0**12, enabled=hardware.precision == "fp16")
         self.device = hardware.device
         self.record = Record()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,8 +63,11 @@ class Stepper:
 
     def step_for(self, batch: Batch, progress: float) -> Step:
         moved = {source: views.to(self.hardware.device) for source, views in batch.items()}
-        views = {source: replace(views, weak=to_floats(views.weak)) for source, views in moved.items()}
-        networks: tuple[Any, Any] = self.state.student, self.state.teacher
+        views = {
+            source: replace(views, weak=to_floats(views.weak, self.hardware.dtype))
+            for source, views in moved.items()
+        }
+        networks = self.state.student, self.state.teacher
         return Step(
             self.settings, *networks, views, progress, self.boxes_per_image, self.state.memory, ranks.add_up
         )
@@ -89,7 +91,7 @@ class Stepper:
         """Take a step, or none if its loss or gradient is not finite. `schedule` is progress and advance."""
         state, optimizer, (done, advance) = self.state, self.settings.optimizer, schedule
         self.images = dict.fromkeys(self.images, 0)
-        memory = dict(state.memory)
+        memory, state.student.progress = dict(state.memory), done
         table, names = self.gradients(stage, parts, progress)
 
         state.scaler.unscale_(state.optimizer)

@@ -1,0 +1,64 @@
+"""Which boxes of a labelling pass are taught, judged over all of its images together."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fewbox.boxes import pairwise_iou
+from fewbox.data.dataset import Kind, Sample
+
+# Boxes per image that are taught, and that are at least ignored, as multiples of the labeled set's.
+TAUGHT_RATE, UNSURE_RATE = 1.0, 2.0
+LEAST_TAUGHT_SCORE = 0.2  # the other images may hold far fewer objects than the labeled ones
+BOXES_PER_TAG = 1.3  # assumed for a class that has no true box
+UNTAGGED_DOUBT = 0.5  # multiplies the scores of classes that a tagged image is not tagged with
+SAME_OBJECT_IOU = 0.5
+
+
+def thresholds_for_counts(labels: np.ndarray, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """(K,) for each class, the score that as many of its boxes exceed as `counts` says."""
+    order = np.lexsort((-scores, labels))
+    sizes = np.bincount(labels, minlength=len(counts))
+    first_left_out = np.cumsum(sizes) - sizes + np.round(counts).astype(int)
+    return np.where(
+        np.round(counts) < sizes, np.append(scores[order], 0).take(first_left_out, mode="clip"), 0
+    )
+
+
+def heed_tags(sample: Sample) -> Sample:
+    """The best box of each tagged class is certain, and takes the place of other classes' boxes on it."""
+    assert sample.scores is not None
+    is_tagged = np.isin(sample.labels, sample.tags)
+    scores = np.where(is_tagged, sample.scores, UNTAGGED_DOUBT * sample.scores)
+    best = [np.argmax(scores * (sample.labels == tag)) for tag in sample.tags if tag in sample.labels]
+    on_best = pairwise_iou(sample.boxes, sample.boxes[best]).max(1, initial=0) > SAME_OBJECT_IOU
+    scores[on_best & ~is_tagged] = 0
+    scores[best] = 1
+    return replace(sample, scores=scores)
+
+
+def sift(labelled: list[Sample], boxes_per_image: np.ndarray) -> list[Sample]:
+    """Each class keeps about as many boxes per image as the labeled set has, and a band below is ignored.
+
+    An image that is left with no box is dropped: a teacher that finds nothing has not shown it to be empty.
+    """
+    labelled = [heed_tags(sample) if sample.tags else sample for sample in labelled]
+    tags = np.bincount([tag for sample in labelled for tag in sample.tags], minlength=len(boxes_per_image))
+    expected = np.maximum(boxes_per_image * len(labelled), BOXES_PER_TAG * tags)
+    labels = np.concatenate([sample.labels for sample in labelled])
+    scores = np.concatenate([sample.scores for sample in labelled if sample.scores is not None])
+    sure = thresholds_for_counts(labels, scores, TAUGHT_RATE * expected).clip(LEAST_TAUGHT_SCORE, 0.99)
+    unsure = np.minimum(sure, thresholds_for_counts(labels, scores, UNSURE_RATE * expected))
+    # Nothing is known about a class that the teacher is not expected to find in these images.
+    declared = None if expected.all() else frozenset(np.flatnonzero(expected).tolist())
+
+    sifted = []
+    for sample in labelled:
+        assert sample.scores is not None
+        keep, taught = sample.scores > unsure[sample.labels], sample.scores > sure[sample.labels]
+        if taught.any() and set(sample.tags) <= set(sample.labels[taught]):
+            boxes = {name: getattr(sample, name)[keep] for name in ("boxes", "labels", "scores", "crowd")}
+            sifted.append(
+                replace(sample, kind=Kind.BOXED, **boxes, difficult=~taught[keep], declared=declared)
+            )
+    return sifted

@@ -1,0 +1,102 @@
+"""A short trial on the labels alone, which answers what the data's statistics cannot.
+
+Which backbone suits these images, and may they be mirrored or turned upside down?
+"""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+
+from fewbox.data.dataset import Dataset
+from fewbox.data.views import Pose
+from fewbox.evaluation.scores import score
+from fewbox.hardware import Hardware
+from fewbox.methods.base import Stage
+from fewbox.methods.supervised import supervised_losses
+from fewbox.settings import Settings
+from fewbox.settings.layers import Layer
+from fewbox.stored import to_settings
+from fewbox.training.assembly import assemble
+from fewbox.training.choices import DEFAULT_TIME, candidates, choose
+from fewbox.training.config import parse_duration, stack
+from fewbox.training.inputs import Inputs
+from fewbox.training.labelling import label
+from fewbox.training.progress import showing_progress
+from fewbox.training.signals import StopRequest
+from fewbox.training.start import first_detector
+
+log = logging.getLogger(__name__)
+
+TRIAL_SHARE = 0.04  # of the budget, for each candidate
+SHORTEST_SECONDS, LONGEST_SECONDS, FEWEST_STEPS, MOST_STEPS = 8, 120, 40, 600
+MOST_TRAINED, MOST_SCORED = 200, 48  # images
+TRAINED_HANDICAP = 0.8  # a backbone that is trained has more left to gain after a trial than a frozen one
+# A model that never saw a flip keeps at least this share of its AP on images for which the flip is harmless.
+MIRROR_KEEPS, UPSIDE_DOWN_KEEPS = 0.5, 0.75
+
+
+@dataclass(frozen=True)
+class Result:
+    backbone: str
+    frozen: bool
+    upright: float  # AP
+    mirrored: float
+    upside_down: float
+
+
+def trial_budget(settings: Settings) -> Layer | None:
+    """None where the run is too short for a trial to say anything."""
+    if settings.steps:
+        steps = min(MOST_STEPS, round(TRIAL_SHARE * settings.steps))
+        return {"steps": steps} if steps >= FEWEST_STEPS else None
+    seconds = min(LONGEST_SECONDS, TRIAL_SHARE * parse_duration(settings.time or DEFAULT_TIME))
+    return {"time": f"{seconds:.0f}s"} if seconds >= SHORTEST_SECONDS else None
+
+
+def try_out(settings: Settings, inputs: Inputs, hardware: Hardware) -> Result:
+    detector = first_detector(settings, inputs)
+    stages = [Stage(f"trying {settings.backbone}", 1, supervised_losses)]
+    trainer = assemble(settings, stages, inputs, detector, hardware, time.monotonic(), None)
+    with showing_progress(trainer.budget.seconds, None) as progress:
+        trainer.run(progress, StopRequest())
+    poses = Pose(), Pose(mirrored=True), Pose(upside_down=True)
+    found = (label(trainer.model, trainer.supply.store, inputs.val, [pose], 0.01) for pose in poses)
+    scores = (score(Dataset(inputs.classes, inputs.val), each).AP for each in found)
+    return Result(settings.backbone, settings.network.frozen_stride >= 32, *scores)
+
+
+def choose_by_trial(given: Layer, inputs: Inputs, hardware: Hardware) -> Settings:
+    asked = to_settings(given, "Settings")
+    budget, backbones = trial_budget(asked), candidates(given, hardware)
+    flips_are_given = {"flip", "upside_down"} <= given.get("augment", {}).keys()
+    if asked.method != "auto" or not budget or not inputs.val or (len(backbones) == 1 and flips_are_given):
+        return choose(given, backbones[0], inputs, hardware)
+
+    def few(samples: list, most: int) -> list:
+        return samples[:: -(-len(samples) // most)]
+
+    small = replace(inputs, labeled=few(inputs.labeled, MOST_TRAINED), val=few(inputs.val, MOST_SCORED))
+    results = []
+    for backbone in backbones:
+        settings = choose(given, backbone, inputs, hardware)
+        augment = replace(
+            settings.augment, flip=0, upside_down=0, cached_poses=min(1, settings.augment.cached_poses)
+        )
+        results.append(
+            try_out(
+                replace(settings, augment=augment, **{"time": None, "steps": None} | budget), small, hardware
+            )
+        )
+        log.info(
+            "Trial of %s: %.1f AP, %.1f mirrored, %.1f upside down.",
+            backbone,
+            *(100 * ap for ap in (results[-1].upright, results[-1].mirrored, results[-1].upside_down)),
+        )
+
+    best = max(results, key=lambda result: result.upright * (TRAINED_HANDICAP if result.frozen else 1))
+    sure = best.upright > 0.03  # below that, the ratios are noise
+    flip = 0 if sure and best.mirrored < MIRROR_KEEPS * best.upright else 0.5
+    upside_down = 0.5 if sure and best.upside_down >= UPSIDE_DOWN_KEEPS * best.upright else 0
+    return choose(
+        stack({"augment": {"flip": flip, "upside_down": upside_down}}, given), best.backbone, inputs, hardware
+    )
