@@ -1,1 +1,3 @@
-from fewbox.detectors.fcos import Fcos as YoloV2
+"""YOLOv2."""
+
+from fewbox.detectors.yolov2.detector import YoloV2 as YoloV2
