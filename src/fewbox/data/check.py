@@ -67,7 +67,10 @@ def check(path: str | Path, *, images: Path | None = None, split: str | None = N
     return CheckResult(
         dataset.format,
         len(dataset.samples),
-        *(kinds[kind] for kind in (Kind.BOXED, Kind.EMPTY, Kind.TAGGED, Kind.UNLABELED)),
+        boxed=kinds[Kind.BOXED],
+        empty=kinds[Kind.EMPTY],
+        tagged=kinds[Kind.TAGGED],
+        unlabeled=kinds[Kind.UNLABELED],
         boxes=len(boxes),
         classes=dict(zip(dataset.classes, counts, strict=True)),
         box_sizes=_box_sizes(boxes),

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise, takewhile
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -91,31 +92,31 @@ def _report_unmatched(unmatched: np.ndarray, what: str, path: str | Path) -> Non
 
 
 def _match_names(names: list[str], paths: list[str], file: str | Path) -> np.ndarray:
-    """For each name the index of the path with the longest same ending, or -1."""
-    by_stem: dict[str, list[tuple[int, list[str]]]] = {}
-    for at, name in enumerate(names):
-        parts = _backwards(name)
-        by_stem.setdefault(parts[0], []).append((at, parts))
-    # Pairs are taken best first, so that a/1.jpg does not get the boxes of b/1.jpg.
-    pairs = sorted(
-        (-sum(takewhile(bool, map(str.__eq__, parts, own))), at, sample)
-        for sample, own in enumerate(map(_backwards, paths))
-        for at, parts in by_stem.get(own[0], ())
-    )
-    owners, served = np.full(len(names), -1), dict[int, tuple[int, int]]()
-    for length, at, sample in pairs:
-        rival = served.get(sample) if owners[at] < 0 else None if sample in served else served[owners[at]]
-        if rival and rival[0] == length:
-            raise InputError(
-                f"{file}: several images match {names[at]}. Give their names with their folders."
-            )
-        if owners[at] < 0 and sample not in served:
-            owners[at], served[sample] = sample, (length, at)
+    """For each name the index of the path that ends most like it, or -1."""
+    by_stem: dict[str, list[tuple[int, list[str], str]]] = {}
+    for at, (parts, suffix) in enumerate(map(_backwards, names)):
+        by_stem.setdefault(parts[0], []).append((at, parts, suffix))
+    pairs = [
+        ((sum(takewhile(bool, map(str.__eq__, parts, own))), suffix == own_suffix), at, sample)
+        for sample, (own, own_suffix) in enumerate(map(_backwards, paths))
+        for at, parts, suffix in by_stem.get(own[0], ())
+    ]
+    owners, served = np.full(len(names), -1), set()
+    # The closest pairs go first, so that a/1.jpg does not get the boxes of b/1.jpg.
+    for _, equally_close in groupby(sorted(pairs, reverse=True), itemgetter(0)):
+        for at, sample in [
+            (at, each) for _, at, each in equally_close if owners[at] < 0 and each not in served
+        ]:
+            if owners[at] >= 0 or sample in served:
+                raise InputError(f"{file}: several images match {names[at]}. Give the names their folders.")
+            owners[at] = sample
+            served.add(sample)
     return owners
 
 
-def _backwards(path: str) -> list[str]:
-    """A path's stem, then its folders from the inside out, without those that every layout has."""
-    *folders, name = path.replace("\\", "/").split("/")
+def _backwards(path: str) -> tuple[list[str], str]:
+    """A path's stem and its folders from the inside out, without `images` and the like; and its suffix."""
+    folder, _, name = path.replace("\\", "/").rpartition("/")
     own, suffix = name.rsplit(".", 1) if is_image(name) else (name, "")
-    return [UPLOAD_PREFIX.sub("", own), *reversed(shared_folder(os.sep.join(folders)).split(os.sep)), suffix]
+    folders = shared_folder(os.path.normpath(folder)).split(os.sep)
+    return [UPLOAD_PREFIX.sub("", own), *reversed(folders)], suffix

@@ -98,10 +98,13 @@ def _thumbnail(path: str) -> np.ndarray:
 def group_images(paths: Sequence[str], *, loosely: bool) -> np.ndarray:
     """(N,) a number that copies share; if `loosely`, also near-duplicates and frames of one video."""
     group = np.arange(len(paths))
+    inside = {at: [at] for at in range(len(paths))}
 
-    def unite(members: Sequence[int] | np.ndarray) -> None:
-        if len(members) > 1:
-            group[np.isin(group, group[members])] = group[members].min()
+    def unite(members: list[int] | np.ndarray) -> None:
+        by_size = sorted(set(group[members].tolist()), key=lambda each: (-len(inside[each]), each))
+        for smaller in by_size[1:]:
+            group[inside[smaller]] = by_size[0]
+            inside[by_size[0]] += inside.pop(smaller)
 
     sizes = list(map(_size, paths))
     counts, by_key = Counter(sizes), dict[str, list[int]]()

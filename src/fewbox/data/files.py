@@ -21,6 +21,7 @@ MAX_YAML_BYTES = 1_000_000
 MAX_DEPTH = 50
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm")
+JUNK = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 
 
 def is_image(name: str) -> bool:
@@ -41,7 +42,7 @@ def list_folder(folder: str) -> tuple[list[str], list[str]]:
         with os.scandir(folder) as entries:
             for entry in entries:
                 name = entry.name
-                if not name.startswith(".") and name not in ("__MACOSX", "@eaDir"):
+                if not name.startswith(".") and name not in JUNK:
                     # Following a million links to images, to learn that they are files, would take long.
                     is_file = (entry.is_symlink() and is_image(name)) or not entry.is_dir()
                     (files if is_file else folders).append(name)

@@ -67,7 +67,7 @@ class Locator:
     def __init__(self, root: Path, known: list[str], extra: Path | None) -> None:
         self.root, self.known, self.extra = root, known, extra and Path(os.path.abspath(extra))
         self.homes: set[str] = set()  # the folders in which images were found
-        self._folder = cache(Folder)
+        self._folders: dict[str, Folder] = {}
         self._bases = cache(self._list_bases)
         self._places = cache(self._list_places)
 
@@ -77,8 +77,10 @@ class Locator:
         # The name of a label file is more often right than the name inside it.
         ways = [self._by_own_name] if per_image else []
         for way in (*ways, self._by_path, self._by_name, self._by_stem, self._anywhere):
-            if way == self._anywhere and (all(found) or not self._everything):
-                break
+            # Looser matching cannot help where no folder has any image.
+            seen = way != self._by_stem or any(each.by_name for each in self._folders.values())
+            if all(found) or not seen or (way == self._anywhere and not self._everything):
+                continue
             taken = set(found)
             for at, entry in enumerate(entries):
                 if not found[at] and (path := way(entry, per_image)) not in taken:
@@ -141,6 +143,7 @@ class Locator:
             if paths and len(paths) == 1:
                 folders = (shared_folder(os.path.dirname(each)) for each in (name, entry.file, paths[0]))
                 if len({folder_split(os.path.basename(each)) for each in folders} - {""}) < 2:
+                    self.homes.add(os.path.dirname(paths[0]))
                     return paths[0]
         return None
 
@@ -185,6 +188,9 @@ class Locator:
         named = [each for each in folders if f"_{name}".lower().endswith(f"_{each.name}".lower())]
         named += [each for each in folders if split_in(name) and folder_split(each.name) == split_in(name)]
         return [inner for each in named for inner in (each, *self._image_folders(each))]
+
+    def _folder(self, path: str) -> Folder:
+        return self._folders.get(path) or self._folders.setdefault(path, Folder(path))
 
     def _image_folders(self, folder: Path) -> list[Path]:
         return [folder / each for each in self._folder(str(folder)).folders if IMAGE_FOLDER.fullmatch(each)]

@@ -1,12 +1,14 @@
 """When two class names are one class."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 
 def tidy(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip())
+    """The name without what cannot be seen: outer and odd spaces, control codes, how an accent is encoded."""
+    return " ".join(re.sub(r"[\x00-\x1f\x7f]", " ", unicodedata.normalize("NFC", name)).split())
 
 
 def class_key(class_lists: Iterable[Sequence[str]]) -> Callable[[str], str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,7 @@ MAX_EMPTY_SHARE = 0.1
 
 
 def join(datasets: Sequence[Dataset]) -> Dataset:
-    """One data set, with classes matched by name. Each image stays labeled only for the classes of its own set.
+    """One data set, with classes matched by name. An image is labeled only for its own set's classes.
 
     An image that is in several sets gets the boxes and the classes of them all.
     """
@@ -39,7 +39,7 @@ def join(datasets: Sequence[Dataset]) -> Dataset:
 
 
 def _merge(first: Sample, second: Sample, class_count: int) -> Sample:
-    """Two sets' words on one image. A person's beat a model's, and for a class of both the first set's count."""
+    """Two sets' words on one image. A person's beat a model's; for a class of both, the first counts."""
     both = first, second
     if not all(each.is_annotated and each.scores is None for each in both):
         best = max(
@@ -52,7 +52,9 @@ def _merge(first: Sample, second: Sample, class_count: int) -> Sample:
         return first
     new = ~np.isin(second.labels, list(first.declared))
     columns = ("boxes", "labels", "crowd", "difficult")
-    merged = {name: np.concatenate([getattr(first, name), getattr(second, name)[new]]) for name in columns}
+    merged: dict[str, Any] = {
+        name: np.concatenate([getattr(first, name), getattr(second, name)[new]]) for name in columns
+    }
     declared = first.declared | (
         frozenset(range(class_count)) if second.declared is None else second.declared
     )
@@ -60,7 +62,7 @@ def _merge(first: Sample, second: Sample, class_count: int) -> Sample:
 
 
 def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
-    """The data set relabelled by name to `classes`. Boxes and tags of other classes are left out and reported."""
+    """Relabel by name to `classes`. Boxes and tags of other classes are left out and reported."""
     classes, key = tuple(classes), class_key([classes, dataset.classes])
     if classes == dataset.classes:
         return dataset
@@ -112,14 +114,14 @@ def resolve_no_boxes(
 ) -> Dataset:
     """Settle the images that may not have been looked at, or stop where only the user can know.
 
-    `policy` says what images listed without boxes are, `model_boxes` what those with only a model's boxes are.
+    `policy` is for images listed without boxes, `model_boxes` for those with only a model's boxes.
     """
     drawn = {each for each in dataset.samples if each.scores is not None and not each.accepted}
     if drawn and model_boxes is None:
         raise InputError(
-            f"{len(drawn)} image(s), such as {min(each.path for each in drawn)}, have only boxes that a model "
-            "drew, or that were imported and never edited. If a person has checked them, pass --model-boxes "
-            "labels. If not, pass --model-boxes unlabeled."
+            f"{len(drawn)} image(s), such as {min(each.path for each in drawn)}, have only boxes that a "
+            "model drew, or that were imported and never edited. If a person has checked them, pass "
+            "--model-boxes labels. If not, pass --model-boxes unlabeled."
         )
     aside = drawn if model_boxes == "unlabeled" else set()
     labeled = [each for each in dataset.of_kind(Kind.BOXED, Kind.EMPTY) if each not in aside]

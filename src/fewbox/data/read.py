@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fewbox.data.conventions import MASK_FOLDER, split_in, split_name
 from fewbox.data.dataset import Dataset, Kind, Problem, Sample
 from fewbox.data.files import is_image, walk
@@ -34,8 +36,9 @@ def paused_collector() -> Iterator[None]:
 
 def splits_of(path: str | Path) -> list[str]:
     """The names of a data set's splits, with the validation split as `val`. A single split has none."""
-    splits = find_layout(path).splits()
-    return splits if len(splits) > 1 or os.path.isdir(path) else []
+    layout = find_layout(path)
+    splits = layout.splits()
+    return [] if len(splits) == 1 and all(map(layout.splits_of, layout.files)) else splits
 
 
 @paused_collector()
@@ -133,6 +136,7 @@ def _unlisted_images(
         with suppress(InputError):  # what was not asked for need not be readable
             format = FORMATS[format_of(file) or layout.format]
             listing = format.read([file], layout.root)
-            entries = [] if listing.closed else [each for each in listing.entries if not each.drawn]
+            is_guesswork = len(listing.boxes) and not np.isnan(listing.boxes["score"]).any()
+            entries = [] if listing.closed or is_guesswork else [e for e in listing.entries if not e.drawn]
             loose.difference_update(locator.find(entries, format.per_image))
     return sorted(loose)

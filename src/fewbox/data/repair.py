@@ -1,5 +1,7 @@
 """From what the files state to usable samples. Whatever is changed or dropped becomes a problem."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -25,6 +27,9 @@ def to_dataset(listing: Listing, found: list[str | None], format: str, need_imag
         if entries and name.strip() != classes[at]:
             problems.append(Problem(entries[0].file, f"The class {name!r} was read as {classes[at]!r}."))
     boxes["label"] = np.array(class_of, np.int64)[boxes["label"]]
+    if "" in classes and (nameless := boxes["image"][boxes["label"] == classes.index("")]).size:
+        entry = entries[nameless[0]]
+        raise InputError(f"{entry.file}: a box of {entry.name or 'its image'} has a blank class. Name it.")
 
     boxes = _in_image_order(boxes)
     unreadable = _measure(entries, found, boxes, need_images, problems)
@@ -112,10 +117,12 @@ def _merge_repeated_images(
         if path and entries[at].labeled and (first := first_of.setdefault(path, at)) != at:
             owner[at] = first
             message = f"The image is listed by {entries[first].file} and again by {entries[at].file}."
-            problems.append(Problem(path, f"{message} It has the boxes of both. Remove one."))
+            problems.append(Problem(path, f"{message} It has the labels of both. Remove one."))
     repeated = {at for at, path in enumerate(found) if path and first_of.get(path, at) != at}
     if repeated:
-        boxes["image"] = owner[boxes["image"]]
+        boxes["image"], by_person = owner[boxes["image"]], np.isnan(boxes["score"])
+        shared = np.intersect1d(owner[list(repeated)], boxes["image"][by_person])
+        boxes = boxes[by_person | ~np.isin(boxes["image"], shared)]  # a model's boxes give way
     return _in_image_order(boxes), repeated
 
 
@@ -151,14 +158,16 @@ def fit_to_file(entry: Entry, header: Header, corners: np.ndarray) -> str:
 def repeats(boxes: np.ndarray) -> np.ndarray:
     """(N,) marks the rows of BOX that are an exact copy of an earlier one."""
     # Sorting one mixed number finds the few candidates far sooner than sorting whole rows.
-    mixed = boxes["image"] * 7919.0 + (boxes["corners"] * [1.1, 3.7, 17.3, 41.9]).sum(1)
+    mixed = boxes["image"] * 7919.0 + sum(boxes["corners"][:, at] * math.e**at for at in range(4))
     order = np.argsort(mixed)
     same = np.flatnonzero(np.diff(mixed[order]) == 0)
+    repeated = np.zeros(len(boxes), bool)
+    if not len(same):
+        return repeated
     suspects = np.union1d(order[same], order[same + 1])
     rows = boxes[suspects]
     columns = [rows[name] for name in ("image", "label", "corners", "crowd", "difficult")]
     first = np.unique(np.column_stack([*columns, np.nan_to_num(rows["score"])]), axis=0, return_index=True)[1]
-    repeated = np.zeros(len(boxes), bool)
     repeated[np.delete(suspects, first)] = True
     return repeated
 
@@ -169,7 +178,7 @@ def _clean_boxes(
     """The usable rows of BOX. An entry that loses all its boxes is marked as not labeled."""
 
     def report(marked: np.ndarray, what: str) -> None:
-        for at, count in zip(*np.unique(boxes["image"][marked], return_counts=True), strict=True):
+        for at, count in Counter(boxes["image"][marked].tolist()).items():
             entry = entries[at]
             problems.append(Problem(entry.file, f"{count} box(es) of {entry.name or 'the image'} {what}"))
 
@@ -236,12 +245,12 @@ def _make_samples(
                 scores[own] if drawn else None,
                 areas[own] if has_areas else None,
                 id=entry.id,
-                accepted=entry.accepted and bool(drawn),
+                accepted=entry.accepted,
             )
         )
     if drawn_images := [at for at, sample in enumerate(samples) if sample.scores is not None]:
-        message = f"{len(drawn_images)} image(s) have only boxes that a model drew or that nobody edited. Review them."
-        problems.append(Problem(entries[drawn_images[0]].file, message))
+        message = f"{len(drawn_images)} image(s) have only boxes that a model drew or nobody edited."
+        problems.append(Problem(entries[drawn_images[0]].file, f"{message} Review them."))
     if (mixed := np.flatnonzero((scored > 0) & (scored < counts))).size:
         message = f"A model drew {scored[mixed].sum()} box(es) on images that a person then edited."
         problems.append(Problem(entries[mixed[0]].file, f"{message} They count as labels."))

@@ -39,7 +39,9 @@ def split_dataset(
 def _published_draw(samples: list[Sample], fraction: float, seed: int, file: Path) -> list[Sample]:
     """The file lists positions among the images that have a box other than a crowd, sorted by id."""
     table = read_json(file, dict[float, dict[int, list[int]]], "a published split file")
-    seeds = next((each for percent, each in table.items() if math.isclose(percent, 100 * fraction)), {})
+    seeds: dict[int, list[int]] = next(
+        (each for percent, each in table.items() if math.isclose(percent, 100 * fraction)), {}
+    )
     if seed not in seeds:
         fractions = ", ".join(f"{percent / 100:g}" for percent in table)
         raise InputError(f"{file} has no split of {fraction:g} with seed {seed}. Its fractions: {fractions}.")
@@ -49,7 +51,7 @@ def _published_draw(samples: list[Sample], fraction: float, seed: int, file: Pat
     positions = seeds[seed]
     if abs(len(positions) - fraction * len(pool)) >= 1 or not all(0 <= at < len(pool) for at in positions):
         raise InputError(
-            f"{file} was drawn from another data set: it lists {len(positions)} images as {fraction:g} of it, "
+            f"{file} is for another data set: it lists {len(positions)} images as {fraction:g} of it, "
             f"and this one has {len(pool)} with boxes. Give all of COCO's train2017."
         )
     return [pool[at] for at in positions]

@@ -97,7 +97,7 @@ class _Decoder:
         return self.recent[number]
 
     def _from(self, key: int) -> Iterator[Any]:
-        """The frames from key frame `key` on. Some containers cannot seek exactly: those are counted through."""
+        """The frames from key frame `key` on. A container that cannot seek exactly is counted through."""
         if key:
             stamp = _timeline(self.video)[0][key]
             with _open(self.video) as container:

@@ -33,8 +33,7 @@ def write_dataset(dataset: Dataset, format: str, out: Path, *, overwrite: bool =
     sizeless = [each.path for each in dataset.samples if len(each.boxes) and not (each.width and each.height)]
     if sizeless and format in ("yolo", "label-studio"):
         raise InputError(f"{format} needs the size of {sizeless[0]}. Give its folder with --images.")
-    samples = [replace(each, scores=None) if each.accepted else each for each in dataset.samples]
-    dataset, paths = replace(dataset, samples=samples), [each.path for each in samples]
+    paths = [each.path for each in dataset.samples]
     if target.write_folder:
         _write_folder(target.write_folder(dataset, output_stems(paths), out), out)
     elif target.write_file:

@@ -16,7 +16,7 @@ NOTES = re.compile(r"readme.*|licen[cs]e.*|notes|requirements", re.IGNORECASE)
 
 
 def label_files(files: list[str]) -> list[str]:
-    """The text files that are labels: named after an image, or in a folder where others are rows of numbers."""
+    """The text files that are labels: named after an image, or among others with rows of numbers."""
     texts = [file for file in files if file.lower().endswith(".txt")]
     images = {stem(file) for file in files if is_image(file)} if texts else set()
     by_folder: dict[str, list[str]] = {}
@@ -56,7 +56,7 @@ def listed_splits(config: Config) -> tuple[dict[str, set[str]], set[Path], list[
             else:
                 images = list(_listed_images(path, home))
                 folders.update(folder for folder, _ in images)
-                keys = (shared_folder(str(folder)) + os.sep + name for folder, name in images)
+                keys = {shared_folder(str(folder)) + os.sep + name for folder, name in images}
                 members.setdefault(split_name(split), set()).update(keys)
     listed: dict[str, set[str]] = {}
     for split, keys in members.items():

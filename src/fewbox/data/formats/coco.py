@@ -44,7 +44,7 @@ class Annotation(msgspec.Struct, gc=False):
     category_id: Id
     bbox: tuple[float, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = False
+    iscrowd: bool | int | None = False
     score: float | None = None
     segmentation: msgspec.Raw = msgspec.Raw()  # decoded only where there is no bbox
     attributes: Attributes | list[Any] | None = None
@@ -137,7 +137,7 @@ def box_table(
     table["label"] = _positions([each.category_id for each in annotations], category_ids)
     table["area"] = _floats([each.area for each in annotations])
     table["score"] = _floats([each.score for each in annotations])
-    table["crowd"] = [each.iscrowd for each in annotations]
+    table["crowd"] = np.fromiter([each.iscrowd for each in annotations], bool, len(annotations))
     table["difficult"] = False
     bboxes = (
         each.bbox if each.bbox and len(each.bbox) == 4 and not each.attributes else _enclosing(each, file)

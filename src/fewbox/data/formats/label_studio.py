@@ -28,6 +28,9 @@ class Value(msgspec.Struct):
     polygonlabels: list[str] = []
     labels: list[str] = []
 
+    def is_shape(self) -> bool:
+        return self.x is not None or bool(self.points or self.rectanglelabels or self.polygonlabels)
+
     def names(self) -> list[str]:
         return self.rectanglelabels or self.polygonlabels or self.labels
 
@@ -96,7 +99,7 @@ def _read_task(task: Task, place: str, file: str, problems: list[Problem]) -> tu
 
     # A <Rectangle> and its <Labels> are two results with one id.
     named = {each.id: each.value.names() for each in chosen.result if each.id and each.value.names()}
-    shapes = [each for each in chosen.result if each.value.x is not None or each.value.points]
+    shapes = [each for each in chosen.result if each.value.is_shape()]
     shapes = list({each.id or at: each for at, each in enumerate(shapes)}.values())
     size = next(((each.original_width, each.original_height) for each in shapes), (None, None))
     if size[0] and size[1]:
@@ -107,7 +110,7 @@ def _read_task(task: Task, place: str, file: str, problems: list[Problem]) -> tu
             math.nan if done else next(each for each in (shape.score, chosen.score, 1) if each is not None)
         )
         corners = _corners(shape.value, entry.width or 1, entry.height or 1)
-        boxes += [Box(name, corners, score) for name in shape.value.names() or named.get(shape.id or "", ())]
+        boxes += [Box(name, corners, score) for name in shape.value.names() or named.get(shape.id or "", [])]
     if done and (len(boxes) < len(shapes) or (chosen.result and not boxes)):
         entry.labeled = False
         message = f"{entry.name} has regions without a class or a box, so it counts as unlabeled. Label them."
@@ -126,7 +129,7 @@ def _image_name(url: str) -> str:
 def _corners(value: Value, width: float, height: float) -> Corners:
     across, down = width / 100, height / 100
     if value.x is None:
-        return enclose([(x * across, y * down) for x, y in value.points])
+        return enclose([(x * across, y * down) for x, y in value.points] or [(0, 0)])
     left, top = value.x * across, value.y * down
     corners = left, top, left + value.width * across, top + value.height * down
     return enclose_turned(corners, value.rotation, pivot=(left, top))

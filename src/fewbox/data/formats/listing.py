@@ -15,8 +15,10 @@ Corners = tuple[float, float, float, float]
 
 # One row per box. `image` indexes Listing.entries, `label` Listing.names. What a file omits is NaN.
 BOX = np.dtype(
-    [("image", "i8"), ("label", "i8"), ("corners", "f8", 4), ("score", "f8"), ("area", "f8")]
-    + [("crowd", "?"), ("difficult", "?")],
+    {
+        "names": ["image", "label", "corners", "score", "area", "crowd", "difficult"],
+        "formats": ["i8", "i8", ("f8", 4), "f8", "f8", "?", "?"],
+    },
     align=True,
 )
 

@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
 
 from fewbox.data.conventions import is_layout_folder
 from fewbox.data.dataset import Dataset, Sample
-from fewbox.data.files import list_folder, read_lines, read_text, read_yaml
+from fewbox.data.files import MAX_YAML_BYTES, list_folder, read_bytes, read_lines, read_text, read_yaml
 from fewbox.data.formats.listing import BOX, Entry, Listing, enclose
 from fewbox.errors import InputError
 
@@ -43,7 +44,7 @@ def read_config(file: Path) -> Config | None:
         return Config(file, read_lines(file))
     if file.suffix.lower() == ".data":
         pairs = (line.partition("=") for line in read_lines(file))
-        content = {key.strip(): value.strip() for key, _, value in pairs}
+        content: Any = {key.strip(): value.strip() for key, _, value in pairs}
         listed = file.with_name(content.get("names", "").replace("\\", "/").rpartition("/")[2] or file.name)
         names = read_lines(listed) if listed != file and os.path.isfile(listed) else None
     else:
@@ -72,7 +73,7 @@ def find_config(folder: Path, root: Path, plain: bool = True) -> Config | None:
     """The nearest data.yaml or obj.data above `folder`; else, if `plain`, the nearest list of names."""
     files = []
     for above in (folder, *folder.parents):
-        files += [above / name for name in list_folder(str(above))[0] if _may_name_classes(name)]
+        files += [above / name for name in list_folder(str(above))[0] if _may_name_classes(above / name)]
         if not (above.parent.is_relative_to(root) or is_layout_folder(above.name)):
             break
     files.sort(key=lambda file: (file.suffix not in CONFIG_SUFFIXES, -len(file.parts), file.stem != "data"))
@@ -80,8 +81,10 @@ def find_config(folder: Path, root: Path, plain: bool = True) -> Config | None:
     return next(filter(None, configs), None)
 
 
-def _may_name_classes(name: str) -> bool:
-    return name.endswith((*CONFIG_SUFFIXES, ".names")) or name.lower() in NAME_FILES
+def _may_name_classes(file: Path) -> bool:
+    if file.suffix in CONFIG_SUFFIXES:  # the settings of other programs are not parsed
+        return b"names" in read_bytes(file, MAX_YAML_BYTES, head=True)
+    return file.suffix == ".names" or file.name.lower() in NAME_FILES
 
 
 def read(files: Sequence[str], root: Path, config: Config | None = None) -> Listing:
@@ -119,7 +122,7 @@ def _read_rows(files: list[str], config: Config | None) -> np.ndarray:
     label, centre, size, score = values[:, 0], values[:, 1:3], values[:, 3:5], values[:, 5]
     is_row = np.isfinite(values[:, :5]).all(1) & (label >= 0) & (label == label.round())
     refuse(~is_row, "is not a row of numbers. Write: class index, centre x, centre y, width, height.")
-    in_pixels = (abs(values[:, 1:5]) > MAX_FRACTION).any(1)
+    in_pixels = abs(values[:, 1:5]).max(1) > MAX_FRACTION
     refuse(in_pixels, "seems to be in pixels. Divide by the image's width and height, to get 0 to 1.")
     count, source = (len(config.names), config.file) if config else (MAX_CLASSES, "the limit")
     refuse(label >= count, f"has a class index past the {count} classes of {source}. Indices start at 0.")
