@@ -1,39 +1,34 @@
 """A detector with all that it needs to run, and its file."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
-import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 
-from fewbox.batches import stack_images, to_floats
+from fewbox.batches import Images
 from fewbox.boxes import Detections
 from fewbox.classes.tree_space import class_space
-from fewbox.data.images import UnreadableImage, as_rgb, image_size, load_image
-from fewbox.data.views import as_bytes, canvas_for, fitted
+from fewbox.data.images import UnreadableImage
 from fewbox.detectors import DETECTORS
 from fewbox.detectors.base import Detector
+from fewbox.detectors.descent import detect_nodes
 from fewbox.errors import InputError
-from fewbox.hardware import Hardware
+from fewbox.hardware import DTYPES, Hardware
+from fewbox.inference import tiles
+from fewbox.inference.feeding import Feeder, Picture, Seen, Size
+from fewbox.inference.folding import folded
 from fewbox.settings import Settings
 from fewbox.stored import model_file, read_facts, read_tensors, to_settings, write_tensors
 
 DEFAULT_THRESHOLD = 0.3  # where no images were held out to choose one
-CHUNK = 64  # images that are decoded ahead, and sorted into batches by shape
-Picture = str | Path | Image.Image | np.ndarray
 
 
-@dataclass(frozen=True)
-class Prepared:
-    pixels: Tensor  # (h, w, 3) bytes at the model's size
-    size: tuple[int, int]  # of the original
+class Options(TypedDict, total=False):
+    tile: bool | int  # cut each image into tiles as large as the training images were, or of so many pixels
+    descend: bool  # name each box by the most specific node of the class tree that is sure enough
 
 
 @dataclass
@@ -44,78 +39,81 @@ class Model:
     threshold: float = DEFAULT_THRESHOLD
     white_level: int | None = None  # the value of white in 16-bit images
     trained_on: list[str] = field(default_factory=list)  # content keys of the labeled images
+    source_size: int | None = None  # the usual longest side of those images, before they were scaled
+    predictor: Detector = field(init=False, repr=False)  # the detector, or a faster copy of it
+
+    def __post_init__(self) -> None:
+        self.predictor = self.detector
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.detector.classes.names
 
+    @property
+    def feeder(self) -> Feeder:
+        return Feeder(self.settings.image_size, self.white_level, self.hardware)
+
     @overload
-    def predict(self, images: Picture, threshold: float | None = None) -> Detections: ...
+    def predict(
+        self, images: Picture, threshold: float | None = None, **options: Unpack[Options]
+    ) -> Detections: ...
     @overload
-    def predict(self, images: list[Any], threshold: float | None = None) -> list[Detections]: ...
-    def predict(self, images: Any, threshold: float | None = None) -> Detections | list[Detections]:
+    def predict(
+        self, images: list[Any], threshold: float | None = None, **options: Unpack[Options]
+    ) -> list[Detections]: ...
+    def predict(
+        self, images: Any, threshold: float | None = None, **options: Unpack[Options]
+    ) -> Detections | list[Detections]:
         """Find the objects in a path, a PIL image or an RGB array, or in each of a list of them."""
-        threshold = self.threshold if threshold is None else threshold
-        if not isinstance(images, list | tuple):
-            return self.run([self.prepare(images)], threshold)[0]
+        several = isinstance(images, list | tuple)
         results = []
-        for found in self.stream(images, threshold):
+        for found in self.stream(images if several else [images], threshold, **options):
             if isinstance(found, UnreadableImage):
                 raise found
             results.append(found)
-        return results
+        return results if several else results[0]
 
-    def stream(self, images: Iterable[Picture], threshold: float) -> Iterator[Detections | UnreadableImage]:
+    def stream(
+        self, images: Iterable[Picture], threshold: float | None = None, **options: Unpack[Options]
+    ) -> Iterator[Detections | UnreadableImage]:
         """One result for each image, in order. Memory does not grow with their number."""
+        for seen in self.survey(images, threshold, **options):
+            yield seen if isinstance(seen, UnreadableImage) else seen.found
 
-        def attempt(image: Picture) -> Prepared | UnreadableImage:
-            try:
-                return self.prepare(image)
-            except UnreadableImage as error:
-                return error
+    def survey(
+        self,
+        images: Iterable[Picture],
+        threshold: float | None = None,
+        *,
+        tile: bool | int = False,
+        **options: Any,
+    ) -> Iterator[Seen | UnreadableImage]:
+        """Like `stream`, with the size of each image."""
+        work = partial(self.run, threshold=self.threshold if threshold is None else threshold, **options)
+        if not tile:
+            return self.feeder.map(work, images)
+        side = (self.source_size or self.settings.image_size) if tile is True else tile
+        return (tiles.in_tiles(self.feeder, work, image, side) for image in images)
 
-        remaining = iter(images)
-        with ThreadPoolExecutor(self.hardware.loaders) as pool:
-            upcoming = pool.map(attempt, islice(remaining, CHUNK))
-            while chunk := list(upcoming):
-                upcoming = pool.map(attempt, islice(remaining, CHUNK))
-                found = iter(self.run([item for item in chunk if isinstance(item, Prepared)], threshold))
-                yield from (next(found) if isinstance(item, Prepared) else item for item in chunk)
+    def names(self, descend: bool) -> tuple[str, ...]:
+        """What labels stand for."""
+        return self.detector.classes.logit_names if descend else self.classes
 
-    def prepare(self, picture: Picture) -> Prepared:
-        longest = self.settings.image_size
-        if isinstance(picture, str | Path):
-            size, image = (
-                image_size(str(picture)),
-                load_image(str(picture), longest=longest, white_level=self.white_level),
-            )
-        else:
-            image = as_rgb(picture, self.white_level)
-            size = image.size
-        return Prepared(
-            as_bytes(image.resize(fitted(*size, longest), Image.Resampling.BILINEAR, reducing_gap=2)), size
-        )
-
-    @torch.no_grad()
-    def run(self, images: Sequence[Prepared], threshold: float) -> list[Detections]:
-        """Only images of one padded shape share a batch, so that none changes another's result."""
-        by_canvas = defaultdict(list)
-        for index, image in enumerate(images):
-            by_canvas[canvas_for([(image.pixels.shape[1], image.pixels.shape[0])])].append(index)
-        results = {}
-        for (width, height), indices in by_canvas.items():
-            count = max(1, self.hardware.batch_pixels // (width * height))
-            for batch in (indices[start : start + count] for start in range(0, len(indices), count)):
-                inputs = stack_images([images[index].pixels for index in batch], width, height)
-                with self.hardware.autocast():
-                    found = self.detector.detect(to_floats(inputs.to(self.hardware.device)), threshold)
-                found = found.to(torch.device("cpu"))
-                for row, index in enumerate(batch):
-                    one, scale = found[row], np.divide(images[index].size, inputs.sizes[row].numpy())
-                    boxes = one.boxes.numpy() * np.tile(scale, 2)
-                    every = Detections(boxes, one.scores.numpy(), one.labels.numpy(), self.classes)
-                    results[index] = every[every.labels >= 0]
-        return [results[index] for index in range(len(images))]
+    @torch.inference_mode()
+    def run(
+        self, batch: Images, sizes: Sequence[Size], threshold: float, descend: bool = False
+    ) -> list[Seen]:
+        """`sizes` are those of the originals, in whose pixels the boxes are given."""
+        with self.hardware.autocast():
+            if descend:
+                found = detect_nodes(self.predictor, batch, threshold)
+            else:
+                found = self.predictor.detect(batch, threshold)
+        scales = torch.tensor(sizes, dtype=torch.float64) / batch.sizes.cpu()
+        boxes = found.boxes.cpu() * scales.repeat(1, 2)[:, None]
+        rows = zip(boxes.numpy(), found.scores.cpu().numpy(), found.labels.cpu().numpy(), strict=True)
+        padded = (Detections(*row, self.names(descend)) for row in rows)
+        return [Seen(each[each.labels >= 0], size) for each, size in zip(padded, sizes, strict=True)]
 
     def save(self, path: Path) -> None:
         values = asdict(self.settings)
@@ -126,6 +124,7 @@ class Model:
             "tree": self.detector.classes.tree,
             "white_level": self.white_level,
             "trained_on": self.trained_on,
+            "source_size": self.source_size,
         }
         write_tensors(path, "model", self.detector.state_dict(), facts)
 
@@ -137,10 +136,12 @@ class Model:
             settings = to_settings(facts["settings"], path)
             detector = build_detector(settings, facts["classes"], facts["tree"])
             detector.load_state_dict(read_tensors(path))
-            extras = facts["threshold"], facts["white_level"], facts["trained_on"]
+            extras = facts["threshold"], facts["white_level"], facts["trained_on"], facts.get("source_size")
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is damaged: its weights and its description do not agree.") from error
-        return cls(hardware.place(detector).eval().requires_grad_(False), settings, hardware, *extras)
+        model = cls(hardware.place(detector).eval().requires_grad_(False), settings, hardware, *extras)
+        model.predictor = folded(model.detector, DTYPES[hardware.precision])
+        return model
 
 
 def architecture_keys(detector: str) -> tuple[str, ...]:

@@ -1,0 +1,24 @@
+"""A copy of a detector that only predicts, with the work on its weights done once and not in every pass."""
+
+from copy import deepcopy
+
+import torch
+from torch import nn
+
+from fewbox.detectors.base import Detector
+from fewbox.detectors.frozen_norm import ConvWithFrozenNorm
+
+
+@torch.no_grad()
+def folded(detector: Detector, dtype: torch.dtype) -> Detector:
+    """Under autocast to `dtype`, the copy gives the very same results."""
+    copy = deepcopy(detector)
+    for name, module in list(copy.named_modules()):
+        if isinstance(module, ConvWithFrozenNorm):
+            module.conv.weight *= module.scale.view(-1, 1, 1, 1)
+            module.conv.bias = nn.Parameter(module.shift)
+            copy.set_submodule(name, module.conv)
+    for module in copy.modules():
+        if type(module) in (nn.Conv2d, nn.Linear):
+            module.to(dtype)
+    return copy.requires_grad_(False)

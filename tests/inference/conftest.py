@@ -1,0 +1,37 @@
+import pytest
+import torch
+from inference.colours import CLASSES, THRESHOLD, Colours
+
+from fewbox.detectors import DETECTORS
+from fewbox.hardware import Hardware
+from fewbox.inference.model import Model, build_detector
+from fewbox.settings import Settings
+from fewbox.stored import to_settings
+
+
+@pytest.fixture
+def colours(tmp_path, monkeypatch):
+    """The file of a `Colours` model of 96 px, trained on images of 192 px. Tests run in its folder."""
+    monkeypatch.setitem(DETECTORS, "fcos", Colours)
+    monkeypatch.chdir(tmp_path)
+    settings = Settings(image_size=96)
+    detector = build_detector(settings, CLASSES, None)
+    Model(detector, settings, Hardware.choose("cpu"), THRESHOLD, source_size=192).save(tmp_path / "colours")
+    return "colours"
+
+
+@pytest.fixture
+def untrained(tmp_path, tiny):
+    """Makes the file of a real detector, with weights that spread its scores and boxes."""
+
+    def make(classes=("bolt", "nut", "washer"), tree=None, **changes):
+        torch.manual_seed(0)
+        settings = to_settings(tiny | changes, "the test")
+        detector = build_detector(settings, classes, tree)
+        for name, weight in detector.named_parameters():
+            if weight.ndim > 1 and not name.startswith("backbone"):
+                torch.nn.init.kaiming_normal_(weight, a=2)
+        Model(detector, settings, Hardware.choose("cpu")).save(tmp_path / "untrained")
+        return tmp_path / "untrained"
+
+    return make
