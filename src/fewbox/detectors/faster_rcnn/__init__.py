@@ -1,1 +1,5 @@
-from fewbox.detectors.fcos import Fcos as FasterRcnn
+"""Faster R-CNN with a feature pyramid, an uncertainty for each edge, and one or two heads."""
+
+from fewbox.detectors.faster_rcnn.detector import FasterRcnn
+
+__all__ = ["FasterRcnn"]
