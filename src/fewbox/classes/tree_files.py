@@ -8,11 +8,11 @@ from pathlib import Path
 
 from fewbox.classes.tree import ROOT, Tree, distinct_names, spelling
 from fewbox.errors import InputError
+from fewbox.stored import FORMATS, check_format
 
-FORMAT = 1
 MAX_BYTES = 5_000_000  # YOLO9000's tree has 140 kB
 MAX_DEPTH = 50
-HEADER = re.compile(r"# fewbox tree, format (\S+)")
+HEADER = re.compile(r"# fewbox tree, format (\d{1,9})")
 DARKNET_LINE = re.compile(r"(\S+)\s+(-?\d{1,9})")
 # One node of an outline's line: a name, bare or in JSON's quotes, maybe its id, then an arrow or the end.
 OUTLINE_NODE = re.compile(
@@ -50,11 +50,8 @@ def read_map(path: Path, tree: Tree) -> list[int]:
 def read_tree(path: Path, classes: Collection[str] = ()) -> Tree:
     """A tree in either form. Darknet's maps beside it say which nodes the `classes` are."""
     lines = numbered_lines(path)
-    if lines and (header := HEADER.fullmatch(lines[0][1])) and header[1] != str(FORMAT):
-        raise InputError(
-            f"{path} is a tree of format {header[1]}, but this fewbox reads format {FORMAT}. "
-            "Upgrade fewbox to open it."
-        )
+    if header := lines and HEADER.fullmatch(lines[0][1]):
+        check_format(int(header[1]), "tree", path)
     nodes = [(number, line) for number, line in lines if not line.lstrip().startswith("#")]
     if not nodes:
         raise InputError(f"{path} holds no tree. Write a name on each line, indented under its parent.")
@@ -121,7 +118,7 @@ def outline_nodes(line: str, place: str) -> list[tuple[str, str]]:
 
 
 def outline(tree: Tree, node: int = ROOT, depth: int = 0) -> str:
-    text = f"# fewbox tree, format {FORMAT}\n" if node == ROOT else ""
+    text = f"# fewbox tree, format {FORMATS['tree']}\n" if node == ROOT else ""
     for child in tree.children.get(node, ()):
         name, id_ = tree.names[child], tree.ids[child]
         if not re.fullmatch(r"\w([\w ()'.,/-]*[\w).])?", name):
