@@ -5,6 +5,7 @@ B is the number of images, L of cells over all levels, D of channels, and R of r
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -50,7 +51,8 @@ class Cells(Batched):
         weights = down(y_weights.to(dtype)) * across(x_weights.to(dtype))
         table = self.features.flatten(0, 1)
         if torch.compiler.is_exporting():  # ONNX would loop over the bags
-            return sum(table[index[..., tap]] * weights[..., tap, None] for tap in range(taps**2))  # type: ignore[return-value]
+            terms = (F.embedding(index[..., tap], table) * weights[..., tap, None] for tap in range(taps**2))
+            return reduce(torch.add, terms)
         sums = WeightedRows.apply(table, index.view(-1, taps**2), weights.view(-1, taps**2))
         return sums.view(*index.shape[:-1], channels)
 

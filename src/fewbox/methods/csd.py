@@ -1,0 +1,96 @@
+"""CSD (Jeong et al., 2019): one network must say the same of an image and of its mirror image.
+
+B is the number of images, P of places per image, and K of classes.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewbox.batches import Images
+from fewbox.classes.space import ClassSpace
+from fewbox.detectors.base import Loss, Losses
+from fewbox.detectors.faster_rcnn.coding import center_deltas
+from fewbox.detectors.protocols import HasPlaces, Opinions
+from fewbox.geometry import area
+from fewbox.methods.base import Method, Stage, Step, weigh
+from fewbox.methods.supervised import labeled_inputs
+from fewbox.methods.tags import tag_losses
+
+RISEN, FALLING = 32 / 120, 100 / 120  # shares of the run
+SHIFT_SCALE, GROWTH_SCALE = 10, 5  # of SSD's deltas
+
+
+def ramp(progress: float) -> float:
+    """The weight of the consistency losses."""
+    rise, fall = max(0, 1 - progress / RISEN), max(0, progress - FALLING) / (1 - FALLING)
+    return math.exp(-5 * rise**2 - 12.5 * fall**2)
+
+
+def mirror(boxes: Tensor, width: int) -> Tensor:
+    left, top, right, bottom = boxes.unbind(-1)
+    return torch.stack([width - right, top, width - left, bottom], -1)
+
+
+def log_distribution(opinions: Opinions, classes: ClassSpace) -> Tensor:
+    """(B, P, K + 1) over the classes and, last, the background."""
+    logits = opinions.object_logits[..., None]
+    of_classes = F.logsigmoid(logits) + classes.log_probabilities(opinions.class_logits)
+    return torch.cat([of_classes, F.logsigmoid(-logits)], -1).log_softmax(-1)  # a tree's classes may overlap
+
+
+def class_consistency(first: Tensor, second: Tensor) -> Tensor:
+    """(B, P) the mean of the two KL divergences between log-distributions, each with its target fixed."""
+    pairs = (first, second), (second, first)
+    there, back = (F.kl_div(own, other.detach(), reduction="none", log_target=True) for own, other in pairs)
+    return (there + back).sum(-1) / 2
+
+
+def box_consistency(first: Tensor, second: Tensor) -> Tensor:
+    """(B, P) the mean squared difference between the deltas of two (B, P, 4) boxes."""
+    difference = center_deltas(first.detach(), first) - center_deltas(first.detach(), second)
+    return (
+        torch.cat([SHIFT_SCALE * difference[..., :2], GROWTH_SCALE * difference[..., 2:]], -1)
+        .square()
+        .mean(-1)
+    )
+
+
+def compare_with_mirror(step: Step, images: Images, outputs: Any, readable: Tensor | bool) -> Tensor:
+    """The summed class and box consistency, and the number of places that hold an object."""
+    student, width = step.student, images.pixels.shape[-1]
+    assert isinstance(student, HasPlaces)
+    mirrored = student(replace(images, pixels=images.pixels.flip(-1)))  # with its padding, so cells line up
+    places = student.places(outputs)
+    own, other = student.opinions(outputs, places), student.opinions(mirrored, mirror(places, width))
+    first, second = (log_distribution(opinions, student.classes) for opinions in (own, other))
+    paired = (first[..., :-1].amax(-1) > first[..., -1]) & (area(places) > 0) & readable
+    apart = box_consistency(own.boxes, mirror(other.boxes, width))
+    return (torch.stack([class_consistency(first, second), apart, torch.ones_like(apart)]) * paired).sum(
+        (1, 2)
+    )
+
+
+def consistency_training(step: Step) -> Losses:
+    student, pseudo, views = step.student, step.settings.pseudo, step.views["unlabeled"]
+    images, targets = labeled_inputs(step.views["labeled"])
+    outputs = student(images)
+    labeled = compare_with_mirror(step, images, outputs, True)
+    unlabeled = compare_with_mirror(step, views.weak, student(views.weak), views.readable[:, None])
+    step.note("paired_places", unlabeled[2], views.readable.sum())
+    classes, boxes, count = labeled + unlabeled
+    weight, count = ramp(step.progress), count.detach()
+    consistency = {"class": weight * Loss(classes, count), "box": weight * Loss(boxes, count)}
+    supervised = student.losses(student.match(outputs, targets))
+    supervised |= tag_losses(step) if "tagged" in step.views else {}
+    return supervised | weigh(consistency, pseudo.class_weight, pseudo.box_weight, "consistency")
+
+
+CSD = Method(
+    lambda settings, sources: [Stage("consistency", 1, consistency_training, ("labeled", "unlabeled"))],
+    needs=HasPlaces,
+)
