@@ -4,30 +4,45 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fewbox.api.data import check as check
+    from fewbox.api.data import convert as convert
     from fewbox.api.data import split as split
+    from fewbox.api.demo import demo as demo
+    from fewbox.api.inference import export as export
+    from fewbox.api.inference import load as load
+    from fewbox.api.inference import predict as predict
+    from fewbox.api.inference import suggest as suggest
     from fewbox.api.scoring import evaluate as evaluate
     from fewbox.api.training import Run as Run
+    from fewbox.api.training import pretrain as pretrain
     from fewbox.api.training import train as train
+    from fewbox.api.tree import tree as tree
+    from fewbox.api.yolo import anchors as anchors
+    from fewbox.api.yolo import import_darknet as import_darknet
     from fewbox.boxes import Detections as Detections
     from fewbox.errors import InputError as InputError
+    from fewbox.inference.model import Model as Model
 
 # Each name is imported on first use, so that work which needs no torch starts at once.
 _MODULES = {
     "Detections": "boxes",
     "InputError": "errors",
+    "Model": "inference.model",
     "Run": "api.training",
-    "evaluate": "api.scoring",
     "anchors": "api.yolo",
     "check": "api.data",
     "convert": "api.data",
+    "demo": "api.demo",
+    "evaluate": "api.scoring",
     "export": "api.inference",
     "import_darknet": "api.yolo",
     "load": "api.inference",
     "predict": "api.inference",
+    "pretrain": "api.training",
     "split": "api.data",
     "suggest": "api.inference",
-    "tree": "api.tree",
     "train": "api.training",
+    "tree": "api.tree",
 }
 __all__ = list(_MODULES)
 

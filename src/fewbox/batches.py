@@ -132,7 +132,7 @@ def stack_images(arrays: Sequence[Tensor], width: int, height: int) -> Images:
 
 
 def pack_features(features: Tensor) -> Tensor:
-    """(..., C) features as (..., C + 1) signed bytes. The last holds the step of the others, in 1/8 octaves."""
+    """(..., C) features as (..., C + 1) signed bytes. The last is the others' step, in 1/8 octaves."""
     exponent = (8 * (features.abs().amax(-1, keepdim=True).float() / 127).log2()).ceil().clamp(-127, 127)
     return torch.cat([(features * 2 ** (-exponent / 8)).round(), exponent], -1).to(torch.int8)
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -31,7 +33,7 @@ class Hardware:
             cause = str(error).splitlines()[0]
             raise InputError(f"Cannot use the device {device!r}: {cause}\nTry --device cpu.") from error
         if chosen.type == "cpu":
-            tune_cpu()
+            tune_allocator()
         return cls(chosen, fastest_precision(chosen) if precision == "auto" else precision)
 
     def __str__(self) -> str:
@@ -70,8 +72,17 @@ def fastest_precision(device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def tune_cpu() -> None:
-    torch.set_flush_denormal(True)  # an optimizer's tiny moments would otherwise slow its step tenfold
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """An optimizer's tiny moments would otherwise slow its step tenfold on a CPU."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def tune_allocator() -> None:
     if platform.libc_ver()[0] == "glibc":  # keep freed tensors, instead of faulting their pages in again
         trim_threshold, most_mappings = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

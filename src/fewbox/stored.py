@@ -16,7 +16,7 @@ from fewbox.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMATS = {"model": 1, "checkpoint": 1, "config": 1, "metrics": 1, "tree": 1}
+FORMATS = {"model": 1, "checkpoint": 1, "config": 1, "metrics": 1, "images": 1, "tree": 1}
 
 
 def model_file(path: Path) -> Path:
@@ -27,7 +27,7 @@ def model_file(path: Path) -> Path:
 def check_format(version: object, kind: str, path: Path) -> None:
     if not isinstance(version, int) or not 1 <= version <= FORMATS[kind]:
         raise InputError(
-            f"{path} is a {kind} of format {version!r}, but this fewbox reads format {FORMATS[kind]}. "
+            f"{path} has the {kind} format {version!r}, but this fewbox reads format {FORMATS[kind]}. "
             "Upgrade fewbox to open it."
         )
 

@@ -13,22 +13,24 @@ from fewbox.errors import InputError
 class Command(NamedTuple):
     function: str  # its name in the Python API, whose signature and docstring give the flags
     summary: str
-    show: Callable[[Any], str]
+    show: Callable[[Any], str] = str
     has_json: bool = False  # whether the result has `to_json`
 
 
 COMMANDS = {
-    "split": Command("split", "Hide most labels, to measure what unlabeled images add", text.split),
+    "demo": Command("demo", "Train on a made-up data set, in two minutes", text.demo),
+    "check": Command("check", "Count what a data set holds, and list its problems", has_json=True),
     "train": Command("train", "Train a detector", text.run),
     "eval": Command("evaluate", "Score a model or a file of detections", text.scores, has_json=True),
-    "check": Command("check", "Count what a data set holds, and list its problems", str, has_json=True),
-    "convert": Command("convert", "Write a data set in another format", str),
-    "predict": Command("predict", "Find objects in images and videos", str),
-    "suggest": Command("suggest", "Pick the images most worth labelling next", str),
-    "export": Command("export", "Write a model as ONNX", str),
-    "tree": Command("tree", "Arrange class names in a tree, by WordNet", str),
-    "anchors": Command("anchors", "Cluster the sizes of a data set's boxes", str, has_json=True),
-    "import-darknet": Command("import_darknet", "Make a model from darknet's .cfg and .weights", str),
+    "predict": Command("predict", "Find objects in images and videos"),
+    "suggest": Command("suggest", "Pick the images most worth labelling next"),
+    "export": Command("export", "Write a model as ONNX"),
+    "convert": Command("convert", "Write a data set in another format"),
+    "split": Command("split", "Hide most labels, to measure what unlabeled images add", text.split),
+    "tree": Command("tree", "Arrange class names in a tree, by WordNet"),
+    "anchors": Command("anchors", "Cluster the sizes of a data set's boxes", has_json=True),
+    "pretrain": Command("pretrain", "Train a classifier to start a detector from", text.run),
+    "import-darknet": Command("import_darknet", "Make a model from darknet's .cfg and .weights"),
 }
 HELP = """Train an object detector from a few boxes and many images.
 

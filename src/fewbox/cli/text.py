@@ -4,6 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fewbox.api.demo import Demo
     from fewbox.api.training import Run
     from fewbox.data.dataset import Dataset
     from fewbox.evaluation.scores import Scores
@@ -29,7 +30,7 @@ def headline(scores: dict[str, Any]) -> str:
 
 def scores(result: "Scores") -> str:
     values = result.to_json()
-    others = {name: points(value) for name, value in values.items() if isinstance(value, float | int)}
+    others = {name: points(value) for name, value in values.items() if isinstance(value, float)}
     per_class = {name: points(value) for name, value in values["per_class"].items()}
     return f"Scores, from 0 to 100\n{columns(others)}\nAP of each class\n{columns(per_class)}"
 
@@ -41,7 +42,10 @@ def split(parts: "tuple[Dataset, Dataset]") -> str:
 def run(result: "Run") -> str:
     metrics = result.metrics
     lines = [f"Trained for {metrics['steps']} steps in {metrics['seconds']:.0f} s."]
-    if metrics["val"]:
+    if "top1" in metrics:
+        accuracies = f"top-1 {points(metrics['top1'])}  top-5 {points(metrics['top5'])}"
+        lines.append(f"On {metrics['images']['held_out']} held-out images: {accuracies}")
+    elif metrics["val"]:
         lines.append(f"On {metrics['images']['held_out']} held-out images: {headline(metrics['val'])}")
     if gain := metrics.get("gain"):
         change, low, high = (f"{100 * gain[key]:+.1f}" for key in ("AP", "low", "high"))
@@ -52,3 +56,9 @@ def run(result: "Run") -> str:
         lines.append(f"Pseudo boxes per image at the end: {metrics['pseudo_boxes_per_image']:.2f}")
     lines.append(f"Model: {result.folder / 'model.safetensors'}\nReport: {result.folder / 'report.html'}")
     return "\n".join(lines)
+
+
+def demo(result: "Demo") -> str:
+    return (
+        f"{run(result.run)}\nOn new images: {headline(result.scores.to_json())}\nDrawn boxes: {result.drawn}"
+    )

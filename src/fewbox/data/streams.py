@@ -93,7 +93,7 @@ class Stream:
     def compose(
         self, canvas: np.ndarray, first: Sample, longest: int, random: np.random.Generator
     ) -> tuple[np.ndarray, tuple[int, int], list[Sample]]:
-        """Fill a canvas with one image or a mosaic. Gives its boxes, the size in use, and the images shown."""
+        """Fill a canvas with one image or a mosaic. Gives its boxes, the size used, and the images shown."""
         height, width, _ = canvas.shape
         samples, windows = [first], [np.array([0, 0, width, height])]
         if (

@@ -115,7 +115,7 @@ def paste(
 
 
 def place_boxes(shares: np.ndarray, whole: np.ndarray, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Follow `paste` with (N, 4) boxes in shares of the image. Also gives the (N,) share of each left visible."""
+    """Follow `paste` with (N, 4) boxes in shares of the image. Also gives how much of each is visible."""
     boxes = shares * np.tile(whole[2:] - whole[:2], 2) + np.tile(whole[:2], 2)
     clipped = boxes.clip(np.tile(shown[:2], 2), np.tile(shown[2:], 2))
     return clipped, area(clipped) / np.maximum(area(boxes), 1e-9)

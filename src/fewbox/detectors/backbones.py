@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fewbox.detectors.darknet import DARKNET19, darknet19
 from fewbox.detectors.frozen_norm import freeze_batch_norm
 from fewbox.errors import InputError
 from fewbox.settings.common import NetworkSettings
@@ -92,7 +93,7 @@ class LastLayers(nn.Module):
 
 
 def create_backbone(name: str, settings: NetworkSettings) -> Any:
-    return Backbone(name, settings)
+    return darknet19(settings.weights) if name == DARKNET19 else Backbone(name, settings)
 
 
 def family(name: str) -> str:
@@ -104,7 +105,7 @@ def family(name: str) -> str:
 
 
 def is_plain_vit(name: str) -> bool:
-    return name != "darknet19" and family(name) in (
+    return name != DARKNET19 and family(name) in (
         "vision_transformer",
         "vision_transformer_hybrid",
         "deit",

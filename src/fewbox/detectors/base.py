@@ -77,7 +77,7 @@ class Detector(nn.Module, ABC, Generic[Outputs, Matches]):
 
     @abstractmethod
     def class_rows(self) -> dict[str, Sequence[Hashable]]:
-        """For each parameter whose rows depend on the classes, what each row means, such as a logit's name."""
+        """For each parameter whose rows depend on the classes, what each row means: a logit's name, say."""
 
     def detect(self, images: Images, threshold: float = 0, wanted: Tensor | None = None) -> BoxBatch:
         """The boxes that reach the threshold. `wanted` is a (K,) mask of the classes to report."""

@@ -21,7 +21,7 @@ from fewbox.detectors.assignment import (
     near_center,
     nearest_and_farthest_edge,
 )
-from fewbox.detectors.backbones import Backbone
+from fewbox.detectors.backbones import create_backbone
 from fewbox.detectors.base import Detector, Edges, Loss, Losses
 from fewbox.detectors.fcos_head import BINS, ClassProbe, FcosHead, bin_loss, expected_distance
 from fewbox.detectors.losses import edge_uncertainty, focal_loss, npll, quality_focal_loss
@@ -75,7 +75,7 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
     def __init__(self, settings: Settings, classes: ClassSpace) -> None:
         super().__init__(settings, classes)
         self.settings = fcos = settings.fcos
-        self.backbone = backbone = Backbone(settings.backbone, settings.network)
+        self.backbone = backbone = create_backbone(settings.backbone, settings.network)
         self.pyramid = FeaturePyramid(backbone, fcos.strides, settings.network.width)
         self.head = FcosHead(settings.network.width, 1 if fcos.class_probe else classes.size, fcos)
         self.probe = ClassProbe(backbone.last_channels, classes.size) if fcos.class_probe else None

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torchvision.ops import nms
+from torchvision.ops import batched_nms
 
 from fewbox.batches import Batched, BoxBatch
 from fewbox.geometry import clip, take
@@ -35,14 +35,15 @@ def greedy_nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, limit:
 
     A score of 0 is never kept, and -1 is padding. It is one operator, so that export can translate it.
     """
-    # One copy to the host, where NMS needs no wait on the device for each image.
-    table = torch.cat([boxes, torch.stack([scores, groups], -1)], -1).cpu().double()
-    kept = torch.full((len(table), limit), -1)
+    table = torch.cat([boxes, torch.stack([scores, groups], -1)], -1)
+    if table.shape[1] <= MOST_CANDIDATES:  # one copy to the host beats a wait on the device for each image
+        table = table.cpu()
+    lowest = table[..., :4].min()  # batched_nms keeps groups apart by offsets that need coordinates over 0
+    kept = torch.full((len(table), limit), -1, device=table.device)
     for image, image_table in enumerate(table):
         slots = image_table[:, 4].nonzero()[:, 0]
         entries = image_table[slots]
-        apart = entries[:, :4] + entries[:, 5:] * 1e5  # groups never overlap
-        best = slots[nms(apart, entries[:, 4], iou)[:limit]]
+        best = slots[batched_nms(entries[:, :4] - lowest, entries[:, 4], entries[:, 5].long(), iou)[:limit]]
         kept[image, : len(best)] = best
     return kept.to(boxes.device)
 

@@ -57,6 +57,7 @@ class Stage:
     takes_tags: bool = True  # whether tagged images, if there are any, are one more source
     new_schedule: bool = False  # the learning rate rises and falls again from here
     lr_factor: float = 1.0
+    size_factor: float = 1.0  # of the image size
 
     # If `label_above` is set, the teacher first labels the images without boxes, once, fusing what it sees in
     # `label_poses`. Its boxes over that score, with their scores, are the targets of those sources' views.

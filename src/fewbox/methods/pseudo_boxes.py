@@ -46,7 +46,7 @@ def score_histogram(step: Step, found: BoxBatch, name: str) -> Tensor:
 
 
 def thresholds(step: Step, found: BoxBatch, name: str = "scores") -> tuple[Tensor, Tensor]:
-    """Two (B, M) scores for each box's class: over the first it is taught, over the second at least ignored."""
+    """Two (B, M) scores: over the first a box is taught, and over the second it is at least ignored."""
     pseudo = step.settings.pseudo
     if pseudo.threshold is None:
         histogram = score_histogram(step, found, name)

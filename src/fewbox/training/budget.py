@@ -24,7 +24,7 @@ class Budget:
 
     def now(self) -> float:
         """Seconds into the run, the same on all ranks."""
-        return ranks.largest(time.monotonic() - self.started)[0]
+        return ranks.largest(time.monotonic() - self.started)
 
     def end_of(self, index: int, now: float) -> float:
         """When a stage that begins now is to end. It takes its share of the time that is left."""

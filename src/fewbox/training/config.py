@@ -11,9 +11,9 @@ import yaml
 
 from fewbox.errors import InputError
 from fewbox.outputs import write_text
-from fewbox.settings import Settings
 from fewbox.settings.layers import Layer, merge
 from fewbox.stored import FORMATS, check_format, model_file, read_facts, to_settings
+from fewbox.training.inputs import Origin
 from fewbox.training.presets import PRESETS
 
 LARGEST_CONFIG = 2**20  # bytes
@@ -45,14 +45,16 @@ def requested(flags: Layer, config: Path | None, preset: str | None) -> Layer:
     return given
 
 
-def inherited(init: str | None) -> tuple[Layer, list[str]]:
-    """The architecture of the model to start from, and the content keys of the images it trained on."""
+def inherited(init: str | None) -> tuple[Layer, Origin]:
+    """The settings that the model to start from hands down, and what else a run needs to know of it."""
     if not init:
-        return {}, []
+        return {}, Origin()
     path = model_file(Path(init))
     facts = read_facts(path, "model")
-    to_settings(facts["settings"], path)
-    return facts["settings"], facts["trained_on"]
+    settings = to_settings(facts["settings"], path)
+    if settings.detector == "classifier":  # only its backbone is of use
+        return {"backbone": settings.backbone, "network": {"weights": "random"}}, Origin(facts["trained_on"])
+    return facts["settings"], Origin(facts["trained_on"], facts["tree"])
 
 
 def stack(*layers: Layer) -> Layer:
@@ -118,6 +120,6 @@ def read_config(path: Path) -> Layer:
     return tidy(layer, path.parent, path)
 
 
-def write_config(path: Path, settings: Settings) -> None:
-    values = {"format": FORMATS["config"]} | asdict(settings)
+def write_config(path: Path, settings: Layer) -> None:
+    values = {"format": FORMATS["config"]} | settings
     write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

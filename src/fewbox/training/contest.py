@@ -12,6 +12,7 @@ from fewbox.evaluation.intervals import compare
 from fewbox.evaluation.scores import score
 from fewbox.inference.model import Model
 from fewbox.training import ranks
+from fewbox.training.inputs import Inputs
 from fewbox.training.state import State
 
 
@@ -42,16 +43,18 @@ def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> Iterator[Non
         network.load_state_dict(own)
 
 
-def judge(name: str, model: Model, val: list[Sample], state: State) -> None:
+def judge(name: str, model: Model, inputs: Inputs, state: State) -> None:
     """Keep the teacher as the best model, unless an earlier one scores higher."""
     verdict = state.record.verdict
-    truth, found = predict_on(model, val)
+    truth, found = predict_on(model, inputs.val)
     if truth.samples and not state.best:
         verdict["first_stage"] = score(truth, found).to_json()
     elif truth.samples:
         with with_weights(model.detector, state.best):
-            _, rival = predict_on(model, val)
+            _, rival = predict_on(model, inputs.val)
         verdict["gain"] = asdict(compare(truth, rival, found))
-        if verdict["gain"]["AP"] < 0:
+        if (
+            verdict["gain"]["AP"] < 0 and not inputs.has_unboxed_classes()
+        ):  # which the first model cannot find
             return
     verdict["kept"], state.best = name, copy_of_weights(model.detector)

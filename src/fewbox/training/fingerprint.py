@@ -1,18 +1,19 @@
 """Whether a run that goes on still has the data that it began with."""
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-
-import msgspec
+from dataclasses import asdict, dataclass
 
 from fewbox.data.dataset import Sample
 from fewbox.data.files import read_json
 from fewbox.errors import InputError
 from fewbox.outputs import write_text
+from fewbox.stored import FORMATS, check_format
 from fewbox.training.folder import RunFolder
-from fewbox.training.inputs import Inputs
+from fewbox.training.inputs import Inputs, Origin
 
 MOST_NAMED = 50_000  # past this many unlabeled images, a change is noticed but the image is not named
 Fingerprint = dict[str, dict[str, str]]  # kind of image, to path, to digest
@@ -57,11 +58,26 @@ def changes(before: Fingerprint, now: Fingerprint) -> list[str]:
     return lines
 
 
+@dataclass(frozen=True)
+class Remembered:
+    """The content of images.json."""
+
+    origin: Origin  # the model of --init may be gone by the time of a resume
+    fingerprint: Fingerprint
+    format: int = FORMATS["images"]
+
+
 def remember_data(folder: RunFolder, inputs: Inputs) -> None:
-    write_text(folder.images, msgspec.json.encode(fingerprint(inputs)).decode())
+    write_text(folder.images, json.dumps(asdict(Remembered(inputs.origin, fingerprint(inputs)))))
+
+
+def remembered(folder: RunFolder) -> Remembered:
+    stored = read_json(folder.images, Remembered, "a run's list of images")
+    check_format(stored.format, "images", folder.images)
+    return stored
 
 
 def refuse_changed_data(folder: RunFolder, inputs: Inputs) -> None:
-    if lines := changes(read_json(folder.images, Fingerprint, "a run's list of images"), fingerprint(inputs)):
+    if lines := changes(remembered(folder).fingerprint, fingerprint(inputs)):
         fix = f"Put it back, or start a new run from this one's model with --init {folder.path}."
         raise InputError("\n".join([f"The data has changed since {folder.path} began:", *lines, fix]))

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from fewbox.errors import InputError
 from fewbox.outputs import refuse_existing, write_text
+from fewbox.settings.layers import Layer
+from fewbox.training.config import write_config
 
 
 class RunFolder:
@@ -22,18 +25,8 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.images = self.path / "images.json"
         self.tensorboard = self.path / "tensorboard"
-        self.launch = self.path / ".launch"
+        self.launchers = self.path / ".launchers"
         self.lock = self.path / ".lock"
-
-    def refuse_existing(self, overwrite: bool) -> None:
-        if self.path.is_file():
-            raise InputError(f"{self.path} is a file, and a run needs a folder. Choose another --out.")
-        if self.checkpoint.exists() and not overwrite:
-            raise InputError(
-                f"{self.path} already holds a run. Go on with --resume, or replace it with --overwrite."
-            )
-        if not self.path.is_dir() or set(self.path.iterdir()) != {self.lock}:
-            refuse_existing(self.path, overwrite)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -42,7 +35,7 @@ class RunFolder:
             lock = FileLock(self.lock).acquire(blocking=False)
         except Timeout as error:
             raise InputError(
-                f"Another run is writing to {self.path}. Wait for it, or choose another --out."
+                f"Another run is writing to {self.path}. Wait, or choose another --out."
             ) from error
         except OSError as error:
             raise InputError(
@@ -51,37 +44,53 @@ class RunFolder:
         with lock:
             yield
 
+    @contextmanager
+    def claimed(self, given: Layer, overwrite: bool) -> Iterator[None]:
+        """Hold the folder for a new run, which can be resumed from this moment on.
+
+        A run that is already there stays until `clear`, and a new one that is refused leaves nothing.
+        """
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file, and a run needs a folder. Choose another --out.")
+        if self.config.exists() and not overwrite:
+            raise InputError(
+                f"{self.path} already exists, with a run. Pass --overwrite, or go on with --resume."
+            )
+        if not self.path.is_dir() or set(self.path.iterdir()) != {self.lock}:
+            refuse_existing(self.path, overwrite)
+        is_new, made = not self.config.exists() and not self.checkpoint.exists(), not self.path.exists()
+        with self.locked():
+            try:
+                if is_new:
+                    write_config(self.config, given)
+                yield
+            except InputError:
+                if is_new and not self.checkpoint.exists():
+                    with suppress(OSError):
+                        for file in (self.config, self.images, self.launchers, self.lock):
+                            file.unlink(missing_ok=True)
+                        if made:
+                            self.path.rmdir()
+                raise
+
     def clear(self) -> None:
-        """Remove what fewbox wrote, and nothing else. The checkpoint goes first: it marks a run as begun."""
-        files = [
-            self.checkpoint,
-            self.model,
-            self.metrics,
-            self.report,
-            self.images,
-            self.config,
-            self.launch,
-        ]
+        """Remove what an earlier run wrote, and nothing else. Its config is left to be replaced."""
+        files = [self.checkpoint, self.model, self.metrics, self.report, self.images, self.launchers]
         for file in [*files, *self.tensorboard.glob("events.out.tfevents.*")]:
             file.unlink(missing_ok=True)
-        with suppress(OSError):
-            self.tensorboard.rmdir()
 
     def was_started_by(self, launchers: list[str]) -> bool:
         """torchrun restarts its workers with the same command, which must then go on instead of refusing."""
-        return self.launch.is_file() and bool(
-            set(launchers) & set(self.launch.read_text("utf-8").split("\n")) - {""}
-        )
+        noted = self.launchers.read_text("utf-8").splitlines() if self.launchers.is_file() else []
+        return any(launcher in noted for launcher in launchers if launcher)
 
     def note_launchers(self, launchers: list[str]) -> None:
         if any(launchers):
-            write_text(self.launch, "\n".join(launchers))
+            write_text(self.launchers, "\n".join(launchers))
 
 
 def launcher() -> str:
     """What identifies the torchrun agent that started this process, if one did."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
-    import psutil
-
     return f"{socket.gethostname()} {os.getppid()} {psutil.Process(os.getppid()).create_time():.0f}"

@@ -1,16 +1,17 @@
 """The images of a run: read, joined, and divided into those it trains on and those that guide it."""
 
 import logging
-from collections.abc import Collection
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fewbox.classes.tree import tree_for
-from fewbox.data.dataset import Dataset, Kind, Sample
-from fewbox.data.images import find_white_level, list_images
+from fewbox.classes.tree import MissingClass, Tree, fitted, tree_for
+from fewbox.data.dataset import Dataset, Kind, Problem, Sample
+from fewbox.data.files import read_text
+from fewbox.data.images import UnreadableImage, find_white_level, image_size, list_images
 from fewbox.data.prepare import hold_out, join, read_tags, remove_leaks, resolve_no_boxes, with_classes
 from fewbox.data.read import read_dataset, splits_of
 from fewbox.errors import InputError
@@ -20,6 +21,15 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 500
 SHOWN_PROBLEMS = 5
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Of the model that a run starts from."""
+
+    trained_on: list[str] = field(default_factory=list)  # content keys of images, which are never held out
+    tree: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,7 @@ class Inputs:
     tagged: list[Sample]
     white_level: int | None
     tree: Any  # as a model file keeps it, or None
-    seen_before: Collection[str]  # content keys of the images that the first weights were trained on
+    origin: Origin
 
     def boxes_per_image(self) -> np.ndarray:
         """(K,) of each class, over the images whose labellers looked for it."""
@@ -41,6 +51,10 @@ class Inputs:
             np.add.at(boxes, sample.labels[~sample.ignored], 1)
             images[slice(None) if sample.declared is None else list(sample.declared)] += 1
         return boxes / images.clip(min=1)
+
+    def has_unboxed_classes(self) -> bool:
+        """Whether some class is known only from tags."""
+        return not self.boxes_per_image()[list({tag for sample in self.tagged for tag in sample.tags})].all()
 
     def source_size(self) -> int:
         """The usual longest side of the labeled images."""
@@ -52,22 +66,46 @@ class Inputs:
         return np.concatenate(sides)
 
 
-def gather_inputs(settings: Settings, seen_before: Collection[str] = ()) -> Inputs:
+def read_labels(settings: Settings, path: str, role: str, split: str | None = None) -> Dataset:
+    """`role` is the split to take if the data has splits and none was asked for."""
     images = Path(settings.images) if settings.images else None
-    sets = [
-        read_dataset(path, images=images, split=settings.split, prefer="train") for path in settings.labeled
-    ]
-    sets = [resolve_no_boxes(dataset, settings.no_boxes, settings.model_boxes) for dataset in sets]
-    everything = join([*sets, read_tags(settings.tagged, images=images)] if settings.tagged else sets)
+    if settings.detector == "classifier":
+        return as_whole_image_boxes(read_tags(path, images=images, split=role))
+    dataset = read_dataset(path, images=images, split=split, prefer=role)
+    return resolve_no_boxes(
+        dataset, settings.no_boxes or ("empty" if role == "val" else None), settings.model_boxes
+    )
+
+
+def as_whole_image_boxes(dataset: Dataset) -> Dataset:
+    samples, problems = [], list(dataset.problems)
+    for sample in dataset.of_kind(Kind.TAGGED):
+        try:
+            size, labels = image_size(sample.path), np.array(sample.tags)
+        except UnreadableImage as error:
+            problems.append(Problem(sample.path, str(error)))
+            continue
+        boxes, unmarked = np.tile([0.0, 0.0, *size], (len(labels), 1)), np.zeros(len(labels), bool)
+        samples.append(Sample(sample.path, Kind.BOXED, *size, boxes, labels, unmarked, unmarked))
+    return replace(dataset, samples=samples, problems=problems)
+
+
+def gather_inputs(settings: Settings, origin: Origin) -> Inputs:
+    sets = [read_labels(settings, path, "train", settings.split) for path in settings.labeled]
+    tags = (
+        [read_tags(settings.tagged, images=Path(settings.images) if settings.images else None)]
+        if settings.tagged
+        else []
+    )
+    everything = join(sets + tags)
     show_problems(everything)
+    tree = class_tree(settings, origin, everything.classes)
 
     if settings.val:
-        guides = [read_dataset(settings.val, images=images, prefer="val")]
+        guides = [read_labels(settings, settings.val, "val")]
     else:
-        has_val = [
-            path for path in settings.labeled if "val" in splits_of(path) and not trains_on_val(settings)
-        ]
-        guides = [read_dataset(path, images=images, split="val") for path in has_val]
+        own = [] if settings.detector == "classifier" or trains_on_val(settings) else settings.labeled
+        guides = [read_labels(settings, path, "val", "val") for path in own if "val" in splits_of(path)]
     val = with_classes(join(guides), everything.classes).of_kind(Kind.BOXED, Kind.EMPTY) if guides else []
     if settings.val and not any(sample.kind == Kind.BOXED for sample in val):
         raise InputError(f"{settings.val} has no box of the classes {', '.join(everything.classes)}.")
@@ -79,7 +117,7 @@ def gather_inputs(settings: Settings, seen_before: Collection[str] = ()) -> Inpu
         )
     if held_out := not val:
         count = min(MOST_HELD_OUT, round(HELD_OUT_SHARE * len(labeled)))
-        labeled, val = hold_out(labeled, count, settings.seed, never=set(seen_before))
+        labeled, val = hold_out(labeled, count, settings.seed, never=set(origin.trained_on))
 
     if settings.unlabeled == ("none",):
         unlabeled = []
@@ -93,10 +131,32 @@ def gather_inputs(settings: Settings, seen_before: Collection[str] = ()) -> Inpu
     known = {sample.path for sample in (*labeled, *tagged)}
     unlabeled = paths_without_leaks([path for path in unlabeled if path not in known], val, "unlabeled")
     white_level = find_white_level([sample.path for sample in labeled])
-    tree = tree_for(Path(settings.tree), everything.classes) if settings.tree else None
-    return Inputs(
-        everything.classes, labeled, val, held_out, unlabeled, tagged, white_level, tree, seen_before
+    return Inputs(everything.classes, labeled, val, held_out, unlabeled, tagged, white_level, tree, origin)
+
+
+def class_tree(settings: Settings, origin: Origin, classes: tuple[str, ...]) -> dict[str, Any] | None:
+    try:
+        if settings.tree:
+            return tree_for(Path(settings.tree), classes)
+        return fitted(Tree(**origin.tree), classes, "The tree of --init").to_json() if origin.tree else None
+    except MissingClass as error:
+        place = settings.tagged and place_of_tag(Path(settings.tagged), error.name)
+        raise InputError(f"{place}: {error}" if place else str(error)) from error
+
+
+def place_of_tag(path: Path, tag: str) -> str | None:
+    if path.is_dir():
+        return next((str(folder) for folder in path.rglob("*/") if folder.name == tag), None)
+    lines = enumerate(read_text(path).splitlines(), 1)
+    return next(
+        (f"{path}, line {number}" for number, line in lines if re.search(rf"\b{re.escape(tag)}\b", line)),
+        None,
     )
+
+
+def spread(items: list[Item], most: int) -> list[Item]:
+    """No more than so many, evenly spaced."""
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)]
 
 
 def trains_on_val(settings: Settings) -> bool:

@@ -49,7 +49,7 @@ class Trainer:
                 if cause := self.train(index, progress, stop):
                     return cause
                 if stage.contender:
-                    judge(stage.contender, self.model, self.supply.inputs.val, self.state)
+                    judge(stage.contender, self.model, self.supply.inputs, self.state)
                 record.stages[index].finished = True
         return None
 
@@ -92,7 +92,7 @@ class Trainer:
                 values = self.stepper(stage, next(batches), done, budget.schedule_progress(index, own))
 
                 record.failures = 0 if values else record.failures + 1
-                record.count_step(budget.now(), *ranks.largest(time.monotonic() - started))
+                record.count_step(budget.now(), ranks.largest(time.monotonic() - started))
                 progress.step(record, values or {}, budget.run_progress(index, own))
                 if record.failures >= MOST_FAILURES:
                     return DIVERGED

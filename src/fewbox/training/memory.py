@@ -34,7 +34,7 @@ def heaviest_image_bytes(stepper: Stepper, stage: Stage, streams: Mapping[Source
 
     Running out of memory kills a process on a CPU, so a whole batch cannot simply be tried.
     """
-    settings = stepper.settings
+    settings = streams["labeled"].settings
     longest = round(settings.image_size * max(settings.augment.scale))
     batch = {source: stream.views(0, range(1), longest) for source, stream in streams.items()}
     student = copy.deepcopy(stepper.state.student)
@@ -69,7 +69,7 @@ def parts_that_fit(stepper: Stepper, stage: Stage, streams: Mapping[Source, Stre
         per_image = heaviest_image_bytes(stepper, stage, streams)
     except torch.OutOfMemoryError:
         per_image = float("inf")
-    (need,) = ranks.largest(per_image / max(room, 1))
+    need = ranks.largest(per_image / max(room, 1))
     if need > 1:
         raise InputError(
             f"One image at a time does not fit in memory. Lower --image-size {stepper.settings.image_size}."

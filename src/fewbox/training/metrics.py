@@ -3,6 +3,8 @@
 import statistics
 from typing import Any
 
+from fewbox.boxes import Detections
+from fewbox.data.dataset import Dataset
 from fewbox.stored import FORMATS
 from fewbox.training.inputs import Inputs
 from fewbox.training.loop import Trainer
@@ -17,6 +19,12 @@ def image_counts(inputs: Inputs) -> dict[str, int]:
         "tagged": inputs.tagged,
     }
     return {kind: len(images) for kind, images in sets.items()}  # type: ignore[arg-type]
+
+
+def top_k_accuracy(truth: Dataset, found: list[Detections], k: int) -> float:
+    """The share of images whose class is among a classifier's k best."""
+    pairs = zip(truth.samples, found, strict=True)
+    return statistics.fmean(bool({*sample.labels} & {*own.labels[:k]}) for sample, own in pairs)
 
 
 def last_stage_mean(record: Record, name: str, last_share: float = 1) -> float:

@@ -1,66 +1,75 @@
-"""The processes of a run that torchrun started. With one process, each of these does nothing."""
+"""The processes of a run that torchrun started. With one process, these do nothing and load no torch."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fewbox.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Value = TypeVar("Value")
 
 
-@contextmanager
-def joined() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
-        yield
-        return
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
 def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def index() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return int(os.environ.get("RANK", 0)) if count() > 1 else 0
 
 
 def is_writer() -> bool:
     return index() == 0
 
 
-def add_up(tensor: Tensor) -> Tensor:
+def distributed() -> Any:
+    import torch.distributed
+
+    return torch.distributed
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    if count() == 1 or distributed().is_initialized():
+        yield
+        return
+    from torch import cuda
+
+    if cuda.is_available():
+        cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed().init_process_group("cpu:gloo,cuda:nccl" if cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        distributed().destroy_process_group()
+
+
+def add_up(tensor: "Tensor") -> "Tensor":
     if count() > 1:
         tensor = tensor.clone()
-        dist.all_reduce(tensor)
+        distributed().all_reduce(tensor)
     return tensor
 
 
-def largest(*values: float) -> list[float]:
-    """The largest of each value over the ranks, so that all take the same decision."""
+def largest(value: float) -> float:
+    """The largest value of any rank, so that all take the same decision."""
     if count() == 1:
-        return list(values)
-    tensor = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return tensor.tolist()
+        return value
+    import torch
+
+    tensor = torch.tensor(value, dtype=torch.float64)
+    distributed().all_reduce(tensor, distributed().ReduceOp.MAX)
+    return tensor.item()
 
 
 def gather(value: Value) -> list[Value]:
     """Each rank's value, in the order of the ranks."""
     values = [value] * count()
     if count() > 1:
-        dist.all_gather_object(values, value)
+        distributed().all_gather_object(values, value)
     return values
 
 

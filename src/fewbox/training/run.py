@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fewbox.boxes import Detections
@@ -12,7 +12,7 @@ from fewbox.data.dataset import Dataset, Kind, Sample
 from fewbox.data.prepare import content_key
 from fewbox.evaluation.scores import score
 from fewbox.evaluation.threshold import operating_threshold
-from fewbox.hardware import Hardware
+from fewbox.hardware import Hardware, denormals_flushed
 from fewbox.inference.model import Model
 from fewbox.outputs import write_text
 from fewbox.settings.layers import Layer
@@ -24,9 +24,9 @@ from fewbox.training.config import write_config
 from fewbox.training.contest import predict_on, with_weights
 from fewbox.training.fingerprint import refuse_changed_data, remember_data
 from fewbox.training.folder import RunFolder
-from fewbox.training.inputs import Inputs
+from fewbox.training.inputs import Inputs, spread
 from fewbox.training.loop import Trainer
-from fewbox.training.metrics import image_counts, run_metrics
+from fewbox.training.metrics import image_counts, run_metrics, top_k_accuracy
 from fewbox.training.progress import showing_progress
 from fewbox.training.signals import StopRequest
 from fewbox.training.start import first_detector
@@ -43,13 +43,16 @@ class Outcome:
     """What the report is made from."""
 
     metrics: dict[str, Any]
-    model: Model
     truth: Dataset
     found: list[Detections]
     pseudo: list[tuple[str, Detections]]
 
 
-def set_up(given: Layer, inputs: Inputs, folder: RunFolder, started: float, resumes: bool) -> Trainer:
+@denormals_flushed()
+def set_up(
+    given: Layer, inputs: Inputs, folder: RunFolder, started: float, resumes: bool, stop: StopRequest
+) -> Trainer | None:
+    """None if it is stopped during its trial."""
     asked = to_settings(given, "Settings")
     check_pairing(asked)
     hardware = Hardware.choose(asked.device, asked.precision)
@@ -65,7 +68,9 @@ def set_up(given: Layer, inputs: Inputs, folder: RunFolder, started: float, resu
             log.info(
                 "No budget was given, so this run takes %s. --time or --steps sets another.", DEFAULT_TIME
             )
-        settings = choose_by_trial(given, inputs, hardware)
+        if not (chosen := choose_by_trial(given, inputs, hardware, stop)):
+            return None
+        settings = chosen
         stages, detector = plan(settings, inputs), first_detector(settings, inputs)
 
     trainer = assemble(settings, stages, inputs, detector, hardware, started, folder)
@@ -74,7 +79,9 @@ def set_up(given: Layer, inputs: Inputs, folder: RunFolder, started: float, resu
         trainer.state.record.failures = 0
         trainer.budget.started = time.monotonic() - trainer.state.record.seconds
     seen = inputs.labeled + inputs.val if inputs.held_out and stages[-1].refit else inputs.labeled
-    trainer.model.trained_on = sorted({*inputs.seen_before, *(content_key(sample.path) for sample in seen)})
+    trainer.model.trained_on = sorted(
+        {*inputs.origin.trained_on, *(content_key(sample.path) for sample in seen)}
+    )
     if trainer.budget.seconds:
         trainer.budget.reserve = REPORT_SECONDS + scoring_seconds(trainer.model, inputs.val)
     return trainer
@@ -85,17 +92,19 @@ def scoring_seconds(model: Model, val: list[Sample]) -> float:
     predict_on(model, few[:1], 1)  # the first pass is slow
     started = time.monotonic()
     predict_on(model, few, 1)
-    return ranks.largest((time.monotonic() - started) * (len(val) + PSEUDO_SAMPLES) / max(1, len(few)))[0]
+    return ranks.largest((time.monotonic() - started) * (len(val) + PSEUDO_SAMPLES) / max(1, len(few)))
 
 
 def write_start(trainer: Trainer, folder: RunFolder) -> None:
     """The checkpoint comes last, since it says that the choices are made."""
-    write_config(folder.config, trainer.settings)
+    folder.clear()  # only now, so that a mistake does not cost the run that was there
+    write_config(folder.config, asdict(trainer.settings))
     remember_data(folder, trainer.supply.inputs)
     trainer.state.record.seconds = time.monotonic() - trainer.budget.started
     trainer.state.save(folder.checkpoint)
 
 
+@denormals_flushed()
 def train(trainer: Trainer, folder: RunFolder, stop: StopRequest) -> Outcome:
     settings, inputs, state, model = trainer.settings, trainer.supply.inputs, trainer.state, trainer.model
     counts = (f"{count} {kind.replace('_', ' ')}" for kind, count in image_counts(inputs).items() if count)
@@ -117,15 +126,17 @@ def train(trainer: Trainer, folder: RunFolder, stop: StopRequest) -> Outcome:
     ranks.on_writer(lambda: model.save(folder.model))
 
     others = inputs.unlabeled or [sample.path for sample in inputs.tagged]
-    shown = [Sample(path, Kind.UNLABELED) for path in others[:: len(others) // PSEUDO_SAMPLES + 1]]
+    shown = [Sample(path, Kind.UNLABELED) for path in spread(others, PSEUDO_SAMPLES)]
     shown_set, pseudo = predict_on(model, shown, model.threshold)
     metrics = {
         "val": score(truth, found).to_json() if truth.samples else None,
         "refit": refit,
         "stopped": stopped,
     }
+    if settings.detector == "classifier" and truth.samples:
+        metrics |= {f"top{k}": top_k_accuracy(truth, found, k) for k in (1, 5)}
     metrics = run_metrics(trainer, metrics)
     ranks.on_writer(lambda: write_text(folder.metrics, json.dumps(metrics, indent=1)))
     return Outcome(
-        metrics, model, truth, found, [(s.path, p) for s, p in zip(shown_set.samples, pseudo, strict=True)]
+        metrics, truth, found, [(s.path, p) for s, p in zip(shown_set.samples, pseudo, strict=True)]
     )

@@ -17,7 +17,7 @@ class StopRequest:
 
     def agreed(self) -> bool:
         """Whether any rank was asked to stop."""
-        return bool(ranks.largest(self.made)[0])
+        return bool(ranks.largest(self.made))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Which images each stage trains on, with the boxes of the last labelling pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -35,7 +35,8 @@ class Supply:
 
     def streams(self, number: int, stage: Stage, pseudo: dict[str, Tensor]) -> dict[Source, Stream]:
         """`number` is the stage's place in the run, and `pseudo` what `label` gave for it."""
-        streams = {}
+        streams, size = {}, round(stage.size_factor * self.settings.image_size)
+        settings = replace(self.settings, image_size=size)
         for place, source in enumerate(stage.sources):
             images = self.images(source, stage)
             if stage.label_above is not None and f"{source}/rows" in pseudo:
@@ -47,7 +48,7 @@ class Supply:
                 images = self.pool(source, stage)
             key = number, place
             streams[source] = Stream(
-                images, self.batch(source), key, len(self.inputs.classes), self.settings, self.store
+                images, self.batch(source), key, len(self.inputs.classes), settings, self.store
             )
         return streams
 

@@ -19,7 +19,7 @@ from fewbox.stored import to_settings
 from fewbox.training.assembly import assemble
 from fewbox.training.choices import DEFAULT_TIME, candidates, choose
 from fewbox.training.config import parse_duration, stack
-from fewbox.training.inputs import Inputs
+from fewbox.training.inputs import Inputs, spread
 from fewbox.training.labelling import label
 from fewbox.training.progress import showing_progress
 from fewbox.training.signals import StopRequest
@@ -33,6 +33,7 @@ MOST_TRAINED, MOST_SCORED = 200, 48  # images
 TRAINED_HANDICAP = 0.8  # a backbone that is trained has more left to gain after a trial than a frozen one
 # A model that never saw a flip keeps at least this share of its AP on images for which the flip is harmless.
 MIRROR_KEEPS, UPSIDE_DOWN_KEEPS = 0.5, 0.75
+LEAST_TELLING_AP = 0.03  # below it, those ratios are noise
 
 
 @dataclass(frozen=True)
@@ -53,50 +54,58 @@ def trial_budget(settings: Settings) -> Layer | None:
     return {"time": f"{seconds:.0f}s"} if seconds >= SHORTEST_SECONDS else None
 
 
-def try_out(settings: Settings, inputs: Inputs, hardware: Hardware) -> Result:
-    detector = first_detector(settings, inputs)
+def try_out(settings: Settings, inputs: Inputs, hardware: Hardware, stop: StopRequest) -> Result:
+    """Train with no flips, and score the held-out images as they are and flipped."""
+    cached_poses = min(1, settings.augment.cached_poses)
+    settings = replace(
+        settings, augment=replace(settings.augment, flip=0, upside_down=0, cached_poses=cached_poses)
+    )
     stages = [Stage(f"trying {settings.backbone}", 1, supervised_losses)]
-    trainer = assemble(settings, stages, inputs, detector, hardware, time.monotonic(), None)
+    trainer = assemble(
+        settings, stages, inputs, first_detector(settings, inputs), hardware, time.monotonic(), None
+    )
+    trainer.budget.started = time.monotonic()
     with showing_progress(trainer.budget.seconds, None) as progress:
-        trainer.run(progress, StopRequest())
+        trainer.run(progress, stop)
+
     poses = Pose(), Pose(mirrored=True), Pose(upside_down=True)
     found = (label(trainer.model, trainer.supply.store, inputs.val, [pose], 0.01) for pose in poses)
-    scores = (score(Dataset(inputs.classes, inputs.val), each).AP for each in found)
+    scores = [score(Dataset(inputs.classes, inputs.val), each).AP for each in found]
+    log.info(
+        "Trial of %s: %.1f AP, %.1f mirrored, %.1f upside down.",
+        settings.backbone,
+        *(100 * ap for ap in scores),
+    )
     return Result(settings.backbone, settings.network.frozen_stride >= 32, *scores)
 
 
-def choose_by_trial(given: Layer, inputs: Inputs, hardware: Hardware) -> Settings:
+def harmless_flips(result: Result) -> Layer:
+    if result.upright < LEAST_TELLING_AP:
+        return {}
+    mirrored, upside_down = result.mirrored / result.upright, result.upside_down / result.upright
+    return {
+        "augment": {
+            "flip": 0.5 * (mirrored >= MIRROR_KEEPS),
+            "upside_down": 0.5 * (upside_down >= UPSIDE_DOWN_KEEPS),
+        }
+    }
+
+
+def choose_by_trial(given: Layer, inputs: Inputs, hardware: Hardware, stop: StopRequest) -> Settings | None:
+    """None if the trial is stopped."""
     asked = to_settings(given, "Settings")
     budget, backbones = trial_budget(asked), candidates(given, hardware)
     flips_are_given = {"flip", "upside_down"} <= given.get("augment", {}).keys()
     if asked.method != "auto" or not budget or not inputs.val or (len(backbones) == 1 and flips_are_given):
         return choose(given, backbones[0], inputs, hardware)
 
-    def few(samples: list, most: int) -> list:
-        return samples[:: -(-len(samples) // most)]
-
-    small = replace(inputs, labeled=few(inputs.labeled, MOST_TRAINED), val=few(inputs.val, MOST_SCORED))
+    few = replace(inputs, labeled=spread(inputs.labeled, MOST_TRAINED), val=spread(inputs.val, MOST_SCORED))
     results = []
     for backbone in backbones:
-        settings = choose(given, backbone, inputs, hardware)
-        augment = replace(
-            settings.augment, flip=0, upside_down=0, cached_poses=min(1, settings.augment.cached_poses)
-        )
         results.append(
-            try_out(
-                replace(settings, augment=augment, **{"time": None, "steps": None} | budget), small, hardware
-            )
+            try_out(replace(choose(given, backbone, inputs, hardware), **budget), few, hardware, stop)
         )
-        log.info(
-            "Trial of %s: %.1f AP, %.1f mirrored, %.1f upside down.",
-            backbone,
-            *(100 * ap for ap in (results[-1].upright, results[-1].mirrored, results[-1].upside_down)),
-        )
-
+        if stop.agreed():
+            return None
     best = max(results, key=lambda result: result.upright * (TRAINED_HANDICAP if result.frozen else 1))
-    sure = best.upright > 0.03  # below that, the ratios are noise
-    flip = 0 if sure and best.mirrored < MIRROR_KEEPS * best.upright else 0.5
-    upside_down = 0.5 if sure and best.upside_down >= UPSIDE_DOWN_KEEPS * best.upright else 0
-    return choose(
-        stack({"augment": {"flip": flip, "upside_down": upside_down}}, given), best.backbone, inputs, hardware
-    )
+    return choose(stack(harmless_flips(best), given), best.backbone, inputs, hardware)
