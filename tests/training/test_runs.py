@@ -66,7 +66,9 @@ def test_the_config_replays_the_run(shapes, tiny, tmp_path):
 def test_a_flag_beats_a_config_which_beats_a_preset(shapes, tiny, tmp_path):
     config = tmp_path / "mine.yaml"
     config.write_text(yaml.safe_dump(tiny | {"seed": 5, "optimizer": {"lr": 0.002, "clip": 3}}))
-    flags = f"--preset unbiased-teacher-v2-fcos --steps 2 --seed 0 --optimizer.clip 1 --pseudo.no-edge-set".split()
+    flags = (
+        "--preset unbiased-teacher-v2-fcos --steps 2 --seed 0 --optimizer.clip 1 --pseudo.no-edge-set".split()
+    )
     assert (
         main(
             [

@@ -16,6 +16,7 @@ from fewbox.settings import Settings
 
 GROUPED_BATCHES = 6  # so many batches at a time are sorted by aspect ratio, to save padding
 LEAST_VISIBLE = 0.25  # a box with less of its area left after a crop is ignored
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 class Stream:
@@ -54,8 +55,10 @@ class Stream:
     def longest(self, step: int) -> int:
         """The size of a step, on which all streams of a stage agree. One size a batch needs no padding."""
         augment = self.settings.augment
-        scale = np.random.default_rng([*self.key[:-1], step // augment.scale_every]).uniform(*augment.scale)
-        if augment.scale[0] == augment.scale[1]:
+        start, (low, high) = np.random.default_rng(self.key[:-1]).random(), augment.scale
+        # Strides of the golden ratio spread even a few draws evenly over the range.
+        scale = low + (high - low) * ((start + step // augment.scale_every * GOLDEN_RATIO) % 1)
+        if low == high:
             return round(self.settings.image_size * scale)
         return max(1, round(self.settings.image_size * scale / SIZE_MULTIPLE)) * SIZE_MULTIPLE
 

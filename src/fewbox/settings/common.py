@@ -1,6 +1,7 @@
 """The groups of settings that most runs use."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from fewbox.settings.ranges import Count, Factor, Share, Weight, Whole
@@ -48,6 +49,11 @@ class FcosSettings:
     """Weight of a cross-entropy on the two bins around each true edge, which speeds up short runs."""
     npll_weight: Weight = 0.05
     """Weight of the loss that trains each edge's uncertainty."""
+
+    def __post_init__(self) -> None:
+        first = self.strides[0] if self.strides else None
+        if first not in (4, 8, 16, 32) or any(b != 2 * a for a, b in pairwise(self.strides)):
+            raise ValueError("strides must start at 4, 8, 16 or 32, and double from there")
 
 
 @dataclass(frozen=True, kw_only=True)

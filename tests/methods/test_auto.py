@@ -1,0 +1,87 @@
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from fewbox.classes.space import ClassSpace
+from fewbox.data.dataset import Kind, Sample
+from fewbox.methods.auto import AUTO
+from fewbox.methods.sifting import sift, thresholds_for_counts
+from fewbox.methods.tags import tag_losses
+from fewbox.settings import Settings
+from fewbox.training.trial import Result, harmless_flips
+
+HERE, THERE, FAR = [0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50]
+
+
+def labelled(boxes, labels, scores, tags=()):
+    unmarked = np.zeros(len(boxes), bool)
+    columns = (
+        np.array(boxes, float).reshape(-1, 4),
+        np.array(labels, int),
+        unmarked,
+        unmarked,
+        np.array(scores),
+    )
+    return Sample("a.jpg", Kind.TAGGED if tags else Kind.UNLABELED, 64, 64, *columns, tags=tags)
+
+
+def test_each_class_has_its_own_threshold():
+    labels, scores = np.array([0, 2, 0, 0, 2]), np.array([0.5, 0.3, 0.9, 0.7, 0.2])
+    assert thresholds_for_counts(labels, scores, np.array([2, 1, 5])).tolist() == [0.5, 0, 0]
+
+
+def test_boxes_are_taught_at_the_labeled_rate_and_the_next_are_ignored():
+    (sample,) = sift([labelled([HERE, THERE, FAR], [0, 0, 0], [0.9, 0.6, 0.3])], np.array([1.0]))
+    assert (sample.kind, sample.boxes.tolist(), sample.ignored.tolist()) == (
+        Kind.BOXED,
+        [HERE, THERE],
+        [False, True],
+    )
+
+
+def test_images_in_which_the_teacher_finds_little_are_not_taught_as_empty():
+    assert sift([labelled([HERE], [0], [0.1]), labelled([], [], [])], np.array([1.0])) == []
+
+
+def test_a_tag_corrects_the_class_of_a_box():
+    (sample,) = sift([labelled([HERE, HERE, FAR], [0, 1, 0], [0.9, 0.1, 0.8], tags=(1,))], np.array([1.0, 0]))
+    taught = ~sample.ignored
+    assert (sample.boxes[taught].tolist(), sample.labels[taught].tolist()) == ([HERE, FAR], [1, 0])
+
+
+def test_a_tag_trains_only_the_prediction_that_is_surest_of_it():
+    objectness = torch.tensor([[0.9, 0.2, 0.01]], requires_grad=True)
+    logits = torch.tensor([[[0.99, 0.01], [0.5, 0.5], [0.01, 0.99]]]).log().requires_grad_()
+
+    class Student:
+        classes = ClassSpace(["cat", "dog"])
+        __call__ = classify = lambda self, _: (objectness, logits)
+
+    views = {"tagged": SimpleNamespace(tags=torch.tensor([[False, True]]), weak=None)}
+    losses = tag_losses(SimpleNamespace(student=Student(), views=views, settings=Settings(tag_weight=1)))
+    assert losses["class/tag"].total.item() == pytest.approx(math.log(2))
+    assert losses["class/tag_objectness"].total.item() == pytest.approx(0.5 * 5 * 0.1**2)
+    sum(loss.total for loss in losses.values()).backward()
+    assert (objectness.grad != 0).tolist() == (logits.grad != 0).any(-1).tolist() == [[False, True, False]]
+
+
+def test_the_last_stage_drops_the_unlabeled_images_if_they_lost():
+    last = AUTO.stages(Settings(), ["labeled", "unlabeled"])[-1]
+    assert last.given_winner("all images").sources == ("labeled", "unlabeled")
+    assert (last.given_winner("labels alone").sources, last.given_winner("labels alone").start) == (
+        ("labeled",),
+        "take the best",
+    )
+
+
+def test_only_flips_that_cost_a_model_little_are_used():
+    assert harmless_flips(Result("photos", True, 0.3, 0.29, 0.1)) == {
+        "augment": {"flip": 0.5, "upside_down": 0}
+    }
+    assert harmless_flips(Result("digits", False, 0.6, 0.2, 0.1)) == {
+        "augment": {"flip": 0, "upside_down": 0}
+    }
+    assert harmless_flips(Result("nothing learnt", False, 0.01, 0, 0.02)) == {}

@@ -1,0 +1,64 @@
+"""What each process of test_ranks.py runs: some tiny runs, with a record of what this rank saw."""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import fewbox
+from fewbox.detectors import fcos_head
+from fewbox.training import ranks
+from fewbox.training.step import Stepper
+
+fcos_head.CLASS_PRIOR = 0.4  # so that even a new teacher gives pseudo boxes
+gradients = Stepper.gradients
+
+
+def run(out, settings, fault=None):
+    steps = []
+
+    def watched(self, stage, parts, progress):
+        steps.append(self)
+        if ranks.index() == 1 and fault:
+            parts = [spoil(part, fault, len(steps), out) for part in parts]
+        result = gradients(self, stage, parts, progress)
+        seen = {f"gradient/{index}": p.grad for index, p in enumerate(self.trained) if p.grad is not None}
+        seen |= {f"teacher/{name}": value for name, value in self.state.teacher.state_dict().items()}
+        save_file(
+            {name: value.contiguous() for name, value in seen.items()}, f"{out}.{ranks.index()}.safetensors"
+        )
+        return result
+
+    Stepper.gradients = watched
+    fewbox.train(out=out, **settings)
+
+
+def spoil(batch, fault, step, out):
+    if fault == "die" and step == 4 and not Path(f"{out}.died").exists():
+        Path(f"{out}.died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    views = batch["labeled"]
+    if fault == "nan" and step == 2:
+        boxes = replace(views.targets.boxes, boxes=views.targets.boxes.boxes * torch.nan)
+        weak = replace(views.weak, pixels=views.weak.pixels * torch.nan)
+        return batch | {"labeled": replace(views, weak=weak, targets=replace(views.targets, boxes=boxes))}
+    if fault == "no boxes":
+        nothing = {source: views.targets.boxes.where(torch.tensor(False)) for source, views in batch.items()}
+        return {
+            source: replace(
+                views, targets=replace(views.targets, boxes=nothing[source]), readable=~views.readable
+            )
+            for source, views in batch.items()
+        }
+    return batch
+
+
+if __name__ == "__main__":
+    with ranks.joined():
+        for job in json.loads(Path(sys.argv[1]).read_text()):
+            run(**job)

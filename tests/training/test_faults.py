@@ -1,0 +1,311 @@
+"""No run is lost: stops, kills, full disks, bad numbers and bad input."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+from training.test_runs import same_weights
+
+import fewbox
+from fewbox.cli import main
+from fewbox.detectors.fcos import Fcos
+from fewbox.errors import Interrupted
+from fewbox.methods import METHODS
+from fewbox.training import memory, supply
+from fewbox.training.folder import RunFolder
+from fewbox.training.step import Stepper
+
+
+class Crash(BaseException):
+    """Stands for SIGKILL: nothing gets to save."""
+
+
+def at_call(monkeypatch, owner, name, number, action):
+    """Do something just before a function's call of that number, from 1."""
+    original, calls = getattr(owner, name), iter(range(1, 10**9))
+
+    def wrapped(*arguments, **keywords):
+        if next(calls) == number:
+            action()
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, wrapped)
+
+
+def crash():
+    raise Crash
+
+
+def recipe(tiny, method):
+    """Thresholds so low that even this teacher gives pseudo boxes."""
+    detector = "faster-rcnn" if method in ("strong-weak", "soft-teacher") else "fcos"
+    pseudo = {"threshold": 0.06} if detector == "faster-rcnn" else {}
+    return tiny | {
+        "method": method,
+        "detector": detector,
+        "steps": 9,
+        "checkpoint_every": 2,
+        "pseudo": pseudo,
+    }
+
+
+@pytest.fixture
+def eager_teacher(monkeypatch):
+    monkeypatch.setattr("fewbox.detectors.fcos_head.CLASS_PRIOR", 0.4)
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "pretrain"])
+def test_resume_is_exact_for_every_method(shapes, tiny, tmp_path, monkeypatch, eager_teacher, method):
+    fewbox.train(labeled=shapes, out=tmp_path / "whole", **recipe(tiny, method))
+    for number in (2, 8):  # the first crash is before any step was saved; the second is in a later stage
+        with monkeypatch.context() as patch, pytest.raises(Crash):
+            at_call(patch, Stepper, "__call__", number, crash)
+            fewbox.train(
+                **{"resume": tmp_path / "cut"}
+                if number > 2
+                else {"labeled": shapes, "out": tmp_path / "cut"} | recipe(tiny, method)
+            )
+    assert fewbox.train(resume=tmp_path / "cut").metrics["steps"] == 9
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+@pytest.mark.parametrize("backbone", ["test_convnext", "test_vit"])
+@pytest.mark.parametrize(
+    ("owner", "name", "number"),
+    [(supply, "label", 1), (supply, "label", 2), (Path, "replace", 2), (Path, "replace", 7)],
+)
+def test_resume_is_exact_from_a_labelling_pass_or_a_write(
+    shapes, tiny, tmp_path, monkeypatch, eager_teacher, backbone, owner, name, number
+):
+    settings = recipe(tiny, "auto") | {"backbone": backbone, "tagged": None}
+    monkeypatch.setattr(
+        "fewbox.training.inputs.Inputs.has_unboxed_classes", lambda _: True
+    )  # so both rounds run
+    assert (
+        fewbox.train(labeled=shapes, out=tmp_path / "whole", **settings).metrics["pseudo_boxes_per_image"] > 0
+    )
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        at_call(patch, owner, name, number, crash)
+        fewbox.train(labeled=shapes, out=tmp_path / "cut", **settings)
+    fewbox.train(resume=tmp_path / "cut")
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_a_model_a_report_and_the_way_on(shapes, tiny, tmp_path, monkeypatch, number):
+    fewbox.train(labeled=shapes, out=tmp_path / "whole", steps=8, **tiny)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(Interrupted, match=r"fewbox train --resume '.*my run'"),
+    ):
+        at_call(patch, Stepper, "__call__", 4, lambda: signal.raise_signal(number))
+        fewbox.train(labeled=shapes, out=tmp_path / "my run", steps=8, **tiny)
+    assert json.loads((tmp_path / "my run" / "metrics.json").read_text())["steps"] == 4
+    assert fewbox.load(tmp_path / "my run").classes == ("bolt", "nut", "washer")
+    assert "interrupted" in (tmp_path / "my run" / "report.html").read_text()
+    fewbox.train(resume=tmp_path / "my run")
+    assert same_weights(tmp_path / "whole", tmp_path / "my run")
+
+
+def test_sigkill_leaves_no_process_and_no_lock(shapes, tiny, tmp_path):
+    (tmp_path / "tiny.yaml").write_text(
+        yaml.safe_dump(tiny | {"labeled": str(shapes), "steps": 40, "checkpoint_every": 1})
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "fewbox",
+        "train",
+        "--config",
+        tmp_path / "tiny.yaml",
+        "--out",
+        tmp_path / "cut",
+    ]
+    with subprocess.Popen(command) as process:
+        while not (tmp_path / "cut" / "model.safetensors").exists() and process.poll() is None:
+            time.sleep(0.01)
+        assert psutil.Process(process.pid).children(recursive=True) == []
+        with pytest.raises(fewbox.InputError, match="Another run is writing"):
+            fewbox.train(resume=tmp_path / "cut")
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    fewbox.train(resume=tmp_path / "cut")
+    fewbox.train(config=tmp_path / "tiny.yaml", out=tmp_path / "whole")
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_a_timed_run_resumes_with_the_time_that_it_had_left(shapes, tiny, tmp_path, monkeypatch):
+    clock, step = [0.0], Stepper.__call__
+    monkeypatch.setattr(
+        time, "monotonic", lambda: clock[0]
+    )  # each step takes ten seconds, and nothing else any
+
+    def slow_step(*arguments):
+        clock[0] += 10
+        return step(*arguments)
+
+    monkeypatch.setattr(Stepper, "__call__", slow_step)
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        at_call(patch, Stepper, "__call__", 7, crash)
+        fewbox.train(
+            labeled=shapes, out=tmp_path, method="supervised", time="104s", checkpoint_every=1, **tiny
+        )
+    clock[0] += 1e6
+    metrics = fewbox.train(resume=tmp_path).metrics
+    assert (metrics["steps"], metrics["seconds"]) == (10, 100)
+
+
+def test_resume_says_what_changed(shapes, tiny, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    fewbox.train(labeled=data, out=tmp_path / "run", steps=3, **tiny)
+    coco = json.loads((data / "labels.json").read_text())
+    coco["annotations"][0]["bbox"][2] += 1
+    (data / "labels.json").write_text(json.dumps(coco))
+    (data / "0039.jpg").unlink()
+    with pytest.raises(
+        fewbox.InputError, match=r"(?s)labeled images: 1 changed.*0000.jpg.*1 removed.*0039.jpg"
+    ):
+        fewbox.train(resume=tmp_path / "run")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_good(shapes, tiny, tmp_path, monkeypatch):
+    def full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    settings = recipe(tiny, "supervised")
+    with monkeypatch.context() as patch, pytest.raises(fewbox.InputError, match=r"checkpoint.*No space left"):
+        at_call(patch, os, "fsync", 7, full)
+        fewbox.train(labeled=shapes, out=tmp_path / "cut", **settings)
+    assert not list((tmp_path / "cut").glob("*.partial"))
+    fewbox.train(resume=tmp_path / "cut")
+    fewbox.train(labeled=shapes, out=tmp_path / "whole", **settings)
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_overwrite_removes_only_what_fewbox_wrote_and_only_once_it_can_train(shapes, tiny, tmp_path):
+    fewbox.train(labeled=shapes, out=tmp_path, steps=3, **tiny)
+    (tmp_path / "notes.txt").write_text("mine")
+    before = {file.name: file.read_bytes() for file in tmp_path.glob("[!.]*")}
+    for extra, message in [({}, "already exists"), ({"overwrite": True, "backbone": "nonet"}, "no backbone")]:
+        with pytest.raises(fewbox.InputError, match=message):
+            fewbox.train(labeled=shapes, out=tmp_path, steps=4, **tiny | extra)
+        assert {file.name: file.read_bytes() for file in tmp_path.glob("[!.]*")} == before
+    assert fewbox.train(labeled=shapes, out=tmp_path, steps=4, overwrite=True, **tiny).metrics["steps"] == 4
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def poison(monkeypatch, steps):
+    """Make the box loss NaN at some steps, counted from 0 after the trial of memory."""
+    original, calls = Fcos.box_losses, iter(range(-1, 10**9))
+
+    def losses(self, matches):
+        found = original(self, matches)
+        return (
+            found | {"box": replace(found["box"], total=found["box"].total * torch.nan)}
+            if next(calls) in steps
+            else found
+        )
+
+    monkeypatch.setattr(Fcos, "box_losses", losses)
+
+
+def test_a_non_finite_step_changes_nothing_and_many_stop_the_run(shapes, tiny, tmp_path, monkeypatch):
+    settings = tiny | {"labeled": shapes, "method": "supervised", "steps": 100}
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        at_call(patch, Stepper, "__call__", 3, lambda: signal.raise_signal(signal.SIGINT))
+        fewbox.train(out=tmp_path / "good", **settings)
+    poison(monkeypatch, range(3, 100))
+    with pytest.raises(fewbox.InputError, match=r"step 28.*non-finite.*last good model"):
+        fewbox.train(out=tmp_path / "bad", **settings)
+    good, bad = (load_file(RunFolder(tmp_path / name).checkpoint) for name in ("good", "bad"))
+    assert any(name.startswith("optimizer/") for name in good)
+    assert all(torch.equal(good[name], bad[name]) for name in good)
+    assert same_weights(tmp_path / "good", tmp_path / "bad")
+
+
+def test_a_batch_that_does_not_fit_is_accumulated_in_parts(shapes, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "heaviest_image_bytes", lambda *_: 3 * 2**30)
+    monkeypatch.setattr(memory, "free_memory", lambda _: 8 * 2**30)
+    run = fewbox.train(
+        labeled=shapes, out=tmp_path / "run", method="supervised", steps=2, **tiny | {"batch": 8}
+    )
+    assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["parts"] == 4
+    assert run.metrics["student_images_per_step"] == 8
+    monkeypatch.setattr(memory, "free_memory", lambda _: 2 * 2**30)
+    with pytest.raises(fewbox.InputError, match="Lower --image-size"):
+        fewbox.train(labeled=shapes, out=tmp_path / "other", steps=3, **tiny)
+
+
+def test_corrupt_and_vanished_images_are_named_and_skipped(shapes, tiny, tmp_path, monkeypatch):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    for name in ("0001.jpg", "0030.jpg"):
+        (data / name).write_bytes((data / name).read_bytes()[:700])
+    at_call(monkeypatch, Stepper, "__call__", 1, (data / "0031.jpg").unlink)
+    run = fewbox.train(labeled=data, out=tmp_path / "run", method="unbiased-teacher-v2", steps=30, **tiny)
+    assert {Path(path).name for path in run.metrics["unreadable"]} >= {"0030.jpg", "0031.jpg"}
+
+
+def test_weights_that_cannot_be_had_stop_the_run(shapes, tmp_path, monkeypatch):
+    def unreachable(*_, **__):
+        raise ConnectionError("no route to the hub")
+
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", unreachable)
+    with pytest.raises(fewbox.InputError, match=r"(?s)no route.*--network\.weights FILE"):
+        fewbox.train(labeled=shapes, out=tmp_path / "run", steps=3)
+    assert not (tmp_path / "run").exists()
+
+
+def test_backbone_weights_come_from_a_local_file(shapes, tiny, tmp_path):
+    import timm
+
+    source = timm.create_model("test_convnext").state_dict()
+    save_file(source, tmp_path / "local.safetensors")
+    network = {"weights": str(tmp_path / "local.safetensors")}
+    fewbox.train(labeled=shapes, out=tmp_path / "run", steps=3, **tiny | {"network": network})
+    assert torch.equal(
+        load_file(tmp_path / "run" / "model.safetensors")["backbone.body.stem_0.weight"],
+        source["stem.0.weight"],
+    )
+
+
+BAD_CONFIGS = {
+    "bach: 4": "no setting bach. Did you mean batch?",
+    "optimizer: {lr: -1}": "optimizer.lr",
+    "optimizer: {lr: .nan}": "optimizer.lr",
+    "time: soon": "90s, 15m",
+    "time: 1m\nsteps: 5": "one budget",
+    "method: magic": "Choose from: auto",
+    "detector: yolov2\nmethod: unbiased-teacher-v2": "It works with: fcos, faster-rcnn",
+    "unlabeled: nowhere": "nowhere",
+    "unlabeled: none\nmethod: stac": "needs unlabeled images",
+    "init: labels.json": "labels.json",
+    "device: abacus": "abacus",
+    "fcos: {strides: [8, 24]}": "strides",
+    "format: 2": "config format 2",
+    "": "holds no settings",
+    "batch: [": "Cannot read the config",
+    "a: " + "[" * 100_000: "deep nesting",
+    "a: &a [1]\nb: [*a, *a]": "no aliases",
+}
+
+
+@pytest.mark.parametrize(("text", "message"), BAD_CONFIGS.items(), ids=range(len(BAD_CONFIGS)))
+def test_a_mistake_gets_status_2_and_leaves_nothing(shapes, tmp_path, capsys, monkeypatch, text, message):
+    monkeypatch.setattr("timm.create_model", lambda *_, **__: pytest.fail("weights were loaded"))
+    (tmp_path / "bad.yaml").write_text(text)
+    flags = ["--labeled", shapes, "--config", tmp_path / "bad.yaml", "--out", tmp_path / "run"]
+    assert main(["train", *map(str, flags)]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
