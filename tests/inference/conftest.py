@@ -29,8 +29,12 @@ def untrained(tmp_path, tiny):
         settings = to_settings(tiny | changes, "the test")
         detector = build_detector(settings, classes, tree)
         for name, weight in detector.named_parameters():
-            if weight.ndim > 1 and not name.startswith("backbone"):
+            if name.startswith("backbone"):
+                continue
+            if weight.ndim > 1:
                 torch.nn.init.kaiming_normal_(weight, a=2)
+            elif name.endswith("bias"):
+                torch.nn.init.normal_(weight, std=0.2)
         Model(detector, settings, Hardware.choose("cpu")).save(tmp_path / "untrained")
         return tmp_path / "untrained"
 

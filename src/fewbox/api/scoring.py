@@ -77,11 +77,11 @@ def evaluate(
         loaded = load(model, device=device, precision=precision)
         threshold, white_level = loaded.threshold, loaded.white_level
         paths = [sample.path for sample in truth.samples]
-        for each in tracked(loaded.stream(paths, 0, tile=side), len(paths), "Predicting"):
+        results = loaded.stream(paths, 0, tile=side, wanted=(labels >= 0).tolist())
+        for each in tracked(results, len(paths), "Predicting"):
             if isinstance(each, UnreadableImage):
                 raise each
-            renamed = Detections(each.boxes, each.scores, labels[each.labels], truth.classes)
-            found.append(renamed[renamed.labels >= 0])
+            found.append(Detections(each.boxes, each.scores, labels[each.labels], truth.classes))
         if seen := set(loaded.trained_on).intersection(map(content_key, paths)):
             log.warning("The model was trained on %d of these images, so the scores flatter it.", len(seen))
     else:

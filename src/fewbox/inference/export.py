@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 import torch
 from onnxscript import opset20 as op
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from fewbox.batches import PADDING_GREY, Images, to_floats
@@ -75,10 +76,10 @@ class Finder(nn.Module):
     def forward(self, cells: Tensor, size: Tensor, original: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`size` and `original` are the width and height of every image.
 
-        `cells` is (B, rows, 32, columns, 32, 3) bytes, which tells the tracer that the strides divide the canvas.
+        `cells` is (B, rows, 32, columns, 32, 3) bytes, so the tracer knows that strides divide the canvas.
         """
         pixels = cells.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
-        images = to_floats(Images(pixels.contiguous(), size.expand(pixels.shape[0], 2)))
+        images = to_floats(Images(pixels, size.expand(pixels.shape[0], 2)))
         found = self.detector.detect(images)
         boxes = found.boxes * (original / size).repeat(2) * found.present[..., None]
         return boxes, found.scores, found.labels
@@ -112,9 +113,13 @@ def traced(model: Model) -> onnx.ModelProto:
             output_names=OUTPUTS,
             opset_version=OPSET,
             custom_translation_table={torch.ops.fewbox.greedy_nms.default: onnx_nms},
+            optimize=False,  # its rules take a sum with 1e-9 for one with 0, and leave a division by zero
             verbose=False,
         )
     assert program is not None
+    optimizer.inline(program.model)
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     return program.model_proto
 
 

@@ -29,6 +29,7 @@ DEFAULT_THRESHOLD = 0.3  # where no images were held out to choose one
 class Options(TypedDict, total=False):
     tile: bool | int  # cut each image into tiles as large as the training images were, or of so many pixels
     descend: bool  # name each box by the most specific node of the class tree that is sure enough
+    wanted: Sequence[bool]  # which classes to report. With a tree, a terrier that is not wanted may be a dog
 
 
 @dataclass
@@ -101,14 +102,20 @@ class Model:
 
     @torch.inference_mode()
     def run(
-        self, batch: Images, sizes: Sequence[Size], threshold: float, descend: bool = False
+        self,
+        batch: Images,
+        sizes: Sequence[Size],
+        threshold: float,
+        descend: bool = False,
+        wanted: Sequence[bool] | None = None,
     ) -> list[Seen]:
         """`sizes` are those of the originals, in whose pixels the boxes are given."""
         with self.hardware.autocast():
             if descend:
                 found = detect_nodes(self.predictor, batch, threshold)
             else:
-                found = self.predictor.detect(batch, threshold)
+                mask = None if wanted is None else torch.tensor(wanted, device=self.hardware.device)
+                found = self.predictor.detect(batch, threshold, mask)
         scales = torch.tensor(sizes, dtype=torch.float64) / batch.sizes.cpu()
         boxes = found.boxes.cpu() * scales.repeat(1, 2)[:, None]
         rows = zip(boxes.numpy(), found.scores.cpu().numpy(), found.labels.cpu().numpy(), strict=True)
