@@ -52,7 +52,7 @@ class StrongWeakSettings:
 
     agreement: Share = 0.6
     """ε, the IoU between the heads' boxes from which a pseudo box counts as well placed."""
-    floor: Share = 0.3
+    floor: Share = 0.5
     """A well placed box under the threshold is dirty from this score on, and dropped below it."""
     dirty: Literal["whole", "good-half"] = "whole"
     """Whether a dirty box teaches the weak head both its class and its place, or only the one that passed."""
