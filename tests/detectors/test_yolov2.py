@@ -184,6 +184,18 @@ def test_descent_names_a_box_as_exactly_as_it_is_sure():
         detect_nodes(yolo(), images(1))
 
 
+def test_a_terrier_is_reported_once_and_as_a_dog_where_only_dogs_are_wanted():
+    raw = torch.zeros(1, 3, 4, 2, 8)
+    raw[..., 4] = -20
+    raw[0, 0, 0, 0, 4:] = torch.tensor([9, 1, 0.8, 0.2]).log()
+    tree = Tree(["dog", "terrier", "poodle"], [-1, 0, 0], [""] * 3)
+    detector = with_raw_outputs(yolo(tree.names, tree.to_json()), raw)
+    for wanted, label, score in [(None, 1, 0.72), (torch.tensor([True, False, False]), 0, 0.9)]:
+        found = detector.detect(images(1), 0.3, wanted)
+        assert found.labels[found.present].tolist() == [label]
+        assert found.scores[found.present].tolist() == pytest.approx([score])
+
+
 def test_the_rows_of_a_class_follow_its_name():
     old, new = yolo(), yolo(["bus", "car"])
     carry_over(old, new)

@@ -83,7 +83,7 @@ def tree(
 
 def choose_senses(arguments: list[str]) -> dict[str, str | None]:
     arguments = [argument for argument in arguments if argument.strip()]
-    pins = dict(found.groups() for argument in arguments if (found := PIN.fullmatch(argument)))
+    pins = {found[1]: found[2] for argument in arguments if (found := PIN.fullmatch(argument))}
     for name, pin in pins.items():
         if pin != NO_SENSE and pin not in wordnet.rows():
             raise InputError(f"{name}={pin}: WordNet 3.0 has no such noun. --all-senses lists the ids.")

@@ -64,7 +64,7 @@ def read_tree(path: Path, classes: Collection[str] = ()) -> Tree:
 def checked(tree: Tree, path: Path, numbers: Sequence[int]) -> Tree:
     """`numbers` holds the line of each node."""
     for node, number in enumerate(numbers):
-        seen = set()
+        seen: set[int] = set()
         for above in tree.upwards(node):
             if above in seen:
                 raise InputError(
@@ -80,7 +80,9 @@ def checked(tree: Tree, path: Path, numbers: Sequence[int]) -> Tree:
 def read_outline(path: Path, lines: Sequence[tuple[int, str]]) -> Tree:
     """A node's parent is the name before it in `a > b > c`, else the last name on a line less indented."""
     parents: dict[str, str | None] = {}
-    ids, numbers, ends = {}, {}, {}
+    ids: dict[str, str] = {}
+    numbers: dict[str, int] = {}  # the line that gave a node its parent
+    ends: dict[str, int] = {}  # the line that ends with a node
     above: list[tuple[int, str]] = []  # indentation and name
     for number, line in lines:
         indentation = len(line.expandtabs(4)) - len(line.expandtabs(4).lstrip())

@@ -92,7 +92,7 @@ class Darknet(nn.Module):
         self.last_channels = self.channels[-1]
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        outputs, maps = [], pixels
+        outputs, maps = list[Tensor](), pixels
         for index, layer in enumerate(self.layers):
             match layer:
                 case ["maxpool", int(size), int(step)]:

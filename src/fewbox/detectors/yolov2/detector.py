@@ -16,7 +16,7 @@ from fewbox.batches import Batched, BoxBatch, Images, Targets
 from fewbox.classes.space import ClassSpace
 from fewbox.data.anchors import cluster
 from fewbox.detectors.assignment import nearest_and_farthest_edge
-from fewbox.detectors.backbones import Backbone
+from fewbox.detectors.backbones import Backbone, create_backbone
 from fewbox.detectors.base import Detector, Loss, Losses
 from fewbox.detectors.darknet import DARKNET19, Darknet, darknet19
 from fewbox.detectors.suppression import Candidates
@@ -59,7 +59,7 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
     def __init__(self, settings: Settings, classes: ClassSpace) -> None:
         super().__init__(settings, classes)
         self.settings = own = settings.yolov2
-        self.backbone = backbone = create_backbone(settings)
+        self.backbone = backbone = backbone_for(settings)
         self.neck = Neck(backbone.strides, backbone.channels, settings.network.width, own)
         self.register_buffer("priors", torch.tensor(own.priors).float().view(-1, 2), persistent=False)
         self.output = nn.Conv2d(self.neck.channels, len(self.priors) * (BOX_OUTPUTS + classes.size), 1)
@@ -79,6 +79,7 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
             "norm": "group",
             "objectness": "cross-entropy",
             "helper_iou": 0.4,
+            "coord_scale": 3.0,
             "object_scale": 1.0,
         }
         return {"yolov2": own, "network": {"nms_iou": 0.45, "score_floor": 0.005}}
@@ -166,7 +167,7 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
         return dict.fromkeys(["output.weight", "output.bias"], rows)
 
 
-def create_backbone(settings: Settings) -> Backbone | Darknet:
+def backbone_for(settings: Settings) -> Backbone | Darknet:
     own, weights = settings.yolov2, settings.network.weights
     if own.layers:
         if weights != "random" or settings.backbone != DARKNET19:
@@ -174,6 +175,6 @@ def create_backbone(settings: Settings) -> Backbone | Darknet:
                 "An imported darknet network is its own backbone. Start from it with --init alone."
             )
         return Darknet(own.layers)
-    if settings.backbone == DARKNET19:
-        return darknet19(weights, "none" if own.norm == "none" else "batch")
-    return Backbone(settings.backbone, settings.network)
+    if settings.backbone == DARKNET19 and own.norm == "none":
+        return darknet19(weights, own.norm)
+    return create_backbone(settings.backbone, settings.network)
