@@ -12,6 +12,7 @@ from fewbox.detectors.descent import detect_nodes
 from fewbox.detectors.yolov2 import YoloV2, region
 from fewbox.errors import InputError
 from fewbox.inference.model import build_detector
+from fewbox.methods.csd import mirror
 from fewbox.settings.layers import merge
 from fewbox.stored import to_settings
 from fewbox.training.presets import PRESETS
@@ -194,6 +195,13 @@ def test_a_terrier_is_reported_once_and_as_a_dog_where_only_dogs_are_wanted():
         found = detector.detect(images(1), 0.3, wanted)
         assert found.labels[found.present].tolist() == [label]
         assert found.scores[found.present].tolist() == pytest.approx([score])
+
+
+def test_a_mirrored_place_is_the_same_prior_in_the_mirrored_cell():
+    detector = yolo()
+    outputs = detector(images())
+    found = detector.opinions(outputs, mirror(detector.places(outputs), WIDTH))
+    assert torch.equal(found.object_logits.view(2, 3, 4, 2), outputs.object_logits.view(2, 3, 4, 2).flip(2))
 
 
 def test_the_rows_of_a_class_follow_its_name():

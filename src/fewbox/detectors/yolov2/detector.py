@@ -19,11 +19,12 @@ from fewbox.detectors.assignment import nearest_and_farthest_edge
 from fewbox.detectors.backbones import Backbone, create_backbone
 from fewbox.detectors.base import Detector, Loss, Losses
 from fewbox.detectors.darknet import DARKNET19, Darknet, darknet19
+from fewbox.detectors.protocols import Opinions
 from fewbox.detectors.suppression import Candidates
 from fewbox.detectors.yolov2 import region
 from fewbox.detectors.yolov2.neck import Neck
 from fewbox.errors import InputError
-from fewbox.geometry import iou, sides
+from fewbox.geometry import centers, iou, sides, take
 from fewbox.settings import Settings
 
 PRIORS = 5
@@ -160,6 +161,19 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
 
     def classify(self, outputs: YoloOutputs) -> tuple[Tensor, Tensor]:
         return outputs.object_logits.sigmoid(), outputs.class_logits
+
+    def places(self, outputs: YoloOutputs) -> Tensor:
+        """Each prior, in the middle of its cell."""
+        return region.decode(torch.zeros_like(outputs.codes), outputs.predictors)
+
+    def opinions(self, outputs: YoloOutputs, places: Tensor) -> Opinions:
+        """Of the closest prior in the cell that holds each place's centre."""
+        column, row = (centers(places) // self.settings.stride).long().unbind(-1)
+        columns = (outputs.predictors.points[:, -1:, 0] // self.settings.stride).long() + 1
+        prior = (sides(places)[:, :, None] - self.priors).abs().sum(-1).argmin(-1)
+        index = (row * columns + column) * len(self.priors) + prior
+        every = Opinions(outputs.object_logits, outputs.class_logits, outputs.boxes)
+        return every.map(lambda values: take(values, index))
 
     def class_rows(self) -> dict[str, Sequence[Hashable]]:
         meanings = [*range(BOX_OUTPUTS), *self.classes.logit_names]
