@@ -22,6 +22,7 @@ DATA_SETS = {
 class Finished:
     output: str
     seconds: float
+    cpu_seconds: float
     peak_gb: float
 
 
@@ -34,7 +35,10 @@ def fewbox(*arguments):
     if status:
         raise SystemExit(f"fewbox {' '.join(map(str, arguments))} failed")
     return Finished(
-        output, time.monotonic() - started, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+        output,
+        time.monotonic() - started,
+        usage.ru_utime + usage.ru_stime,
+        usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6),
     )
 
 

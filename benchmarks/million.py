@@ -1,4 +1,4 @@
-"""A million unlabeled images, as links: the time to the first step, the size of the index, and later growth."""
+"""A million unlabeled images, as links: the time to the first step, the index's size, and later growth."""
 
 import os
 import resource
@@ -37,9 +37,7 @@ def main():
         before = resident_mb()
         inputs = gather_inputs(Settings(**data), Origin())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-        print(
-            f"Index of {len(inputs.unlabeled)} images: {resident_mb() - before:.0f} MB, {peak - before:.0f} MB at most"
-        )
+        print(f"{len(inputs.unlabeled)} images: {resident_mb() - before:.0f} MB, at most {peak - before:.0f}")
         del inputs
 
         started, marks = time.monotonic(), []

@@ -54,9 +54,8 @@ def stock_steps(detector, fast):
     seconds = []
     for _ in range(1 + STOCK_STEPS):
         images, started = list(torch.rand(16, 3, 288, 384)), time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16, enabled=fast):
-            with torch.no_grad():
-                model.eval()(images[:4])
+        with torch.autocast("cpu", torch.bfloat16, enabled=fast), torch.no_grad():
+            model.eval()(images[:4])
         with torch.autocast("cpu", torch.bfloat16, enabled=fast):
             loss = sum(model.train()(images[4:], targets).values())
         optimizer.zero_grad()

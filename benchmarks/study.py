@@ -39,6 +39,7 @@ def result(folder, name, fraction, method, seed, flags):
         scores = json.loads(fewbox("eval", *DATA_SETS[name][1], "--model", run, "--json").output)
         own = {key: metrics(run)[key] for key in ("steps", "pseudo_boxes_per_image")}
         cost = {"seconds": max(trained.seconds, metrics(run)["seconds"]), "peak_gb": trained.peak_gb}
+        cost["cpu_seconds"] = trained.cpu_seconds
         stored.write_text(json.dumps(own | cost | {key: 100 * scores[key] for key in ("AP", "AP50", "AP75")}))
     return json.loads(stored.read_text())
 
@@ -65,6 +66,7 @@ def main():
         "pseudo_boxes_per_image": 2,
         "steps": 0,
         "seconds": 0,
+        "cpu_seconds": 0,
         "peak_gb": 1,
     }
     rows = []
@@ -72,7 +74,20 @@ def main():
         results = [result(options.out, *cell, seed, options.flags) for seed in options.seeds]
         rows.append([*cell, *(spread([each[key] for each in results], digits[key]) for key in digits)])
     print_table(
-        ["Data", "Labels", "Method", "AP", "AP50", "AP75", "Pseudo boxes", "Steps", "Seconds", "GB"], rows
+        [
+            "Data",
+            "Labels",
+            "Method",
+            "AP",
+            "AP50",
+            "AP75",
+            "Pseudo boxes",
+            "Steps",
+            "Seconds",
+            "CPU seconds",
+            "GB",
+        ],
+        rows,
     )
 
 

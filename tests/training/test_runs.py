@@ -10,8 +10,14 @@ from safetensors.torch import load_file
 
 import fewbox
 from fewbox.cli import main
+from fewbox.data.dataset import Kind, Sample
 from fewbox.data.read import read_dataset
-from fewbox.stored import read_facts
+from fewbox.data.stores import FeatureStore
+from fewbox.data.views import Pose
+from fewbox.stored import read_facts, to_settings
+from fewbox.training.assembly import encoder_of
+from fewbox.training.config import read_config
+from fewbox.training.labelling import label
 
 
 def weights(run):
@@ -95,10 +101,18 @@ def test_the_control_run_uses_no_unlabeled_image(shapes, tiny, tmp_path):
     assert [stage["name"] for stage in run.metrics["stages"]] == ["labels alone", "all labels"]
 
 
-def test_a_frozen_vit_trains_on_cached_features(shapes, tiny, tmp_path):
-    fewbox.train(labeled=shapes, out=tmp_path, steps=6, **tiny | {"backbone": "test_vit"})
-    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["augment"]["cached_poses"] > 0
-    assert len(fewbox.load(tmp_path).predict(shapes / "0000.jpg", threshold=0)) > 0
+def test_a_frozen_vit_trains_on_the_features_that_it_later_predicts_from(shapes, tiny, tmp_path):
+    network = {"weights": "random", "score_floor": 0}
+    fewbox.train(labeled=shapes, out=tmp_path, steps=6, **tiny | {"backbone": "test_vit", "network": network})
+    settings = to_settings(read_config(tmp_path / "config.yaml"), "test")
+    assert settings.augment.cached_poses > 0
+    model, path = fewbox.load(tmp_path, precision="fp32"), str(shapes / "0000.jpg")
+    store = FeatureStore(settings, None, encoder_of(model.detector, model.hardware))
+    (cached,), direct = (
+        label(model, store, [Sample(path, Kind.UNLABELED)], [Pose()], 0),
+        model.predict(path, 0),
+    )
+    assert cached.scores[:5] == pytest.approx(direct.scores[:5], rel=0.01)
 
 
 @pytest.mark.parametrize("detector", ["fcos", "faster-rcnn", "yolov2"])

@@ -50,7 +50,7 @@ def run(result: "Run") -> str:
     if gain := metrics.get("gain"):
         change, low, high = (f"{100 * gain[key]:+.1f}" for key in ("AP", "low", "high"))
         lines.append(
-            f"The images without boxes changed AP by {change} ({low} to {high}). Kept: {metrics['kept']}."
+            f"Against the first stage, on labels alone: {change} AP ({low} to {high}). Kept: {metrics['kept']}."
         )
     if metrics["pseudo_boxes_per_image"]:
         lines.append(f"Pseudo boxes per image at the end: {metrics['pseudo_boxes_per_image']:.2f}")
