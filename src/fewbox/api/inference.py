@@ -117,7 +117,7 @@ def predict(
     dataset = Dataset(loaded.names(descend), [as_sample(path, *each) for path, each in seen])
     if not side:
         mention_tiles(dataset.samples, loaded.source_size)
-    write_dataset(dataset, format, Path(out), overwrite=True)
+    write_dataset(dataset, format, Path(out), overwrite=overwrite)
     if draw:
         _write_folder(_drawings(dataset, loaded.white_level), Path(draw).absolute())
     return Written(Path(out), dataset, unreadable)
@@ -190,7 +190,7 @@ def suggest(
     if len(samples) < count:
         log.warning("Only %d images are neither labeled nor copies of each other.", len(samples))
     dataset = Dataset(loaded.classes, save_frames(samples, frames))
-    write_dataset(dataset, format, Path(out), overwrite=True)
+    write_dataset(dataset, format, Path(out), overwrite=overwrite)
     return Written(Path(out), dataset, unreadable)
 
 

@@ -64,7 +64,7 @@ def evaluate(
         raise InputError("Give one of --model MODEL and --detections FILE.")
     if report:
         refuse_output(Path(report), overwrite)
-    side, classes = tiling(tile, tile_size), facts_of(model)["classes"] if model else ()
+    side, classes = tiling(tile, tile_size), facts_of(model)["classes"] if model else []
     whole = read(data, images, split, prefer="val", need_images=bool(model))
     show_problems(whole)
     whole = resolve_no_boxes(whole, "empty", model_boxes)

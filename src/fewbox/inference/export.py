@@ -11,8 +11,7 @@ from typing import Any
 
 import onnx
 import torch
-from onnxscript import opset20 as op
-from onnxscript import optimizer
+from onnxscript import opset20, optimizer
 from torch import Tensor, nn
 
 from fewbox.batches import PADDING_GREY, Images, to_floats
@@ -87,6 +86,7 @@ class Finder(nn.Module):
 
 def onnx_nms(boxes: Any, scores: Any, groups: Any, iou: float, limit: int) -> Any:
     """`greedy_nms` in ONNX's operators."""
+    op: Any = opset20  # its annotations refuse the plain numbers that it takes
     row, column = (op.Unsqueeze(f(groups, GROUPS_PER_ROW), [2]) for f in (op.Div, op.Mod))
     span = op.Add(op.Sub(op.ReduceMax(boxes), op.ReduceMin(boxes)), 1.0)
     apart = op.Add(boxes, op.Mul(op.CastLike(op.Concat(column, row, column, row, axis=2), boxes), span))
