@@ -33,7 +33,7 @@ def untrained(tmp_path, tiny):
                 continue
             if weight.ndim > 1:
                 torch.nn.init.kaiming_normal_(weight, a=2)
-            elif name.endswith("bias"):
+            elif name.endswith("bias") and "box_output" not in name:  # which keeps boxes small
                 torch.nn.init.normal_(weight, std=0.2)
         Model(detector, settings, Hardware.choose("cpu")).save(tmp_path / "untrained")
         return tmp_path / "untrained"
