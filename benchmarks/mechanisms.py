@@ -30,7 +30,7 @@ from fewbox.methods.pseudo_boxes import choose, pseudo_label, teacher_boxes
 from fewbox.methods.strong_weak import teacher_grades
 from fewbox.methods.unbiased_teacher_v2 import edge_scores, learnt_edges
 from fewbox.stored import read_tensors, to_settings
-from fewbox.training.config import read_config
+from fewbox.training.config import inherited, read_config
 from fewbox.training.folder import RunFolder
 from fewbox.training.inputs import gather_inputs
 
@@ -51,7 +51,8 @@ def steps(folder: RunFolder, hidden: Path, images: int) -> Iterator[Step]:
     student, teacher, memory = copy.deepcopy(model.detector), model.detector, part("memory/")
     student.load_state_dict(part("student/"))
     teacher.load_state_dict(part("teacher/"))
-    rates = torch.from_numpy(gather_inputs(settings).boxes_per_image()).float().to(hardware.device)
+    inputs = gather_inputs(settings, inherited(settings.init)[1])
+    rates = torch.from_numpy(inputs.boxes_per_image()).float().to(hardware.device)
     samples, batch = with_classes(read_dataset(hidden), model.classes).samples, settings.unlabeled_batch
     stream = Stream(samples, batch, (0, 0), len(rates), settings, ImageStore(settings, model.white_level))
     for number in range(max(1, min(images, len(samples)) // batch)):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from fewbox.batches import BoxBatch, Images, Targets
 from fewbox.classes.space import ClassSpace
+from fewbox.classes.tree_space import class_space
 from fewbox.detectors.faster_rcnn import FasterRcnn
 from fewbox.detectors.protocols import Tiers
 from fewbox.geometry import iou
@@ -119,6 +120,18 @@ def test_bf16_gives_fp32_losses_and_trains_every_layer():
     assert all(
         p.grad is not None and p.grad.isfinite().all() for p in detector.parameters() if p.requires_grad
     )
+
+
+def test_a_class_tree_and_a_plain_vit_plug_in():
+    tree = {"names": ["colour", "red", "green"], "parents": [-1, 0, 0], "ids": ["", "", ""]}
+    values = {"backbone": "test_vit", "network": {"weights": "random", "width": 16}}
+    detector = FasterRcnn(to_settings(values, "test"), class_space(["red", "green"], tree))
+    total(losses_of(detector, TARGETS)).backward()
+    assert detector.heads[0].class_output.bias.grad.abs().min() > 0  # three nodes and the background
+    outputs = detector(painted())
+    is_object, logits = detector.classify(outputs)
+    assert logits.shape == (*is_object.shape, 3)
+    torch.testing.assert_close(detector.candidates(outputs).scores.sum(-1), is_object)
 
 
 def test_pixels_that_are_not_numbers_give_such_a_loss_and_no_error():

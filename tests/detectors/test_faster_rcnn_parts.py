@@ -155,14 +155,12 @@ def test_cbam_gates_channels_and_then_bins():
     assert cbam.channel_gate(features).shape == (2, 3, 1, 1, 32)
     assert cbam.spatial_gate(features).shape == (2, 3, 7, 7, 1)
     assert cbam.mlp[0].out_features == 2
+    torch.testing.assert_close(cbam(features), features)
     with torch.no_grad():
-        for parameter in cbam.parameters():
-            parameter.zero_()
-        torch.testing.assert_close(cbam(features), features / 4)
         cbam.mlp[2].bias += math.log(3) / 2  # it is added twice, so the first gate is 3/4
         cbam.conv.weight[0, 0, 3, 3] = 1  # the second is the sigmoid of a bin's largest channel
     gated = 0.75 * features
-    torch.testing.assert_close(cbam(features), gated * gated.amax(-1, keepdim=True).sigmoid())
+    torch.testing.assert_close(cbam(features), 4 * gated * gated.amax(-1, keepdim=True).sigmoid())
 
 
 def test_softmax_focal_loss():

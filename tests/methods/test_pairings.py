@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 
@@ -35,12 +36,21 @@ def test_a_short_run_has_every_phase_and_predicts(method, detector, shapes, tiny
     assert len(found) and all(map(math.isfinite, found.boxes.flat))
 
 
+@pytest.mark.parametrize("method", ["csd", "strong-weak"])
+def test_methods_with_their_own_labeled_losses_learn_from_tags_too(method, shapes, tiny, tmp_path):
+    (tmp_path / "tagged" / "nut").mkdir(parents=True)
+    shutil.copy(shapes / "0039.jpg", tmp_path / "tagged" / "nut")
+    own = {"method": method, "detector": "faster-rcnn", "tagged": tmp_path / "tagged", "steps": 2}
+    run = fewbox.train(labeled=shapes, out=tmp_path / "run", **tiny | SMALL | own)
+    assert run.metrics["history"][-1]["values"]["loss/class/tag"] > 0
+
+
 @pytest.mark.parametrize(
     ("method", "detector", "able"),
     [
         ("strong-weak", "fcos", "faster-rcnn"),
         ("soft-teacher", "fcos", "faster-rcnn"),
-        ("csd", "yolov2", "fcos, faster-rcnn"),
+        ("unbiased-teacher-v2", "yolov2", "fcos, faster-rcnn"),
     ],
 )
 def test_a_pairing_that_cannot_work_is_refused_with_those_that_can(method, detector, able, shapes, tmp_path):

@@ -5,7 +5,7 @@ B is the number of images, and M of boxes. Each box keeps whatever else is known
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +15,14 @@ from fewbox.batches import PADDING_GREY, Images, Targets
 from fewbox.data.streams import LEAST_VISIBLE
 from fewbox.geometry import area, centers, clip, edge_distances, sides, take
 
-IMAGE_WARP, BOX_WARP = (
-    (0.1, math.radians(30)),
-    (0.05, math.radians(10)),
-)  # the most shift, in sides, and angle
+# The largest shift, in sides, and the largest angle.
+IMAGE_WARP, BOX_WARP = (0.1, math.radians(30)), (0.05, math.radians(10))
+Batch = TypeVar("Batch", Images, Targets)
+
+
+def following(batch: Batch, places: int) -> Batch:
+    """For each image, the one so many places after it."""
+    return batch.map(lambda tensor: tensor.roll(-places, 0))
 
 
 def joined(targets: Targets, other: Targets, chosen: Tensor) -> Targets:
@@ -29,10 +33,10 @@ def joined(targets: Targets, other: Targets, chosen: Tensor) -> Targets:
 
 def mixup(images: Images, targets: Targets, chosen: Tensor) -> tuple[Images, Targets]:
     """Blend each of the (B,) chosen images with the next one, half and half."""
-    other, other_targets = (batch.map(lambda tensor: tensor.roll(-1, 0)) for batch in (images, targets))
+    other = following(images, 1)
     pixels = images.pixels.lerp(other.pixels, 0.5 * chosen.view(-1, 1, 1, 1))
     sizes = images.sizes.maximum(other.sizes * chosen[:, None])
-    return Images(pixels, sizes), joined(targets, other_targets, chosen)
+    return Images(pixels, sizes), joined(targets, following(targets, 1), chosen)
 
 
 def mosaic(images: Images, targets: Targets, chosen: Tensor) -> tuple[Images, Targets]:
@@ -44,7 +48,7 @@ def mosaic(images: Images, targets: Targets, chosen: Tensor) -> tuple[Images, Ta
     for tile, (x, y) in enumerate([(0, 0), (width // 2, 0), (0, height // 2), (width // 2, height // 2)]):
         pixels[:, :, y : y + height // 2, x : x + width // 2] = small.roll(-tile, 0)
         if tile:
-            other = targets.map(lambda tensor, tile=tile: tensor.roll(-tile, 0))
+            other = following(targets, tile)
             boxes = other.boxes.boxes / 2 + own.new_tensor([x, y, x, y])
             mixed = joined(mixed, replace(other, boxes=replace(other.boxes, boxes=boxes)), chosen)
     sizes = images.sizes.new_tensor([width, height]).where(chosen[:, None], images.sizes)

@@ -18,13 +18,18 @@ CBAM_REDUCTION = 16
 
 
 class Cbam(nn.Module):
-    """Attention over the channels, then over the bins, of (..., BINS, BINS, D) features."""
+    """Attention over the channels, then over the bins, of (..., BINS, BINS, D) features.
+
+    Both gates start at one half, and the result is scaled by 4. So the block starts by changing nothing.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
         narrow = max(1, width // CBAM_REDUCTION)
         self.mlp = nn.Sequential(nn.Linear(width, narrow), nn.ReLU(), nn.Linear(narrow, width))
         self.conv = nn.Conv2d(2, 1, 7, padding=3)
+        for parameter in (*self.mlp[-1].parameters(), *self.conv.parameters()):
+            nn.init.zeros_(parameter)
 
     def channel_gate(self, features: Tensor) -> Tensor:
         """(..., 1, 1, D)"""
@@ -38,7 +43,7 @@ class Cbam(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features = features * self.channel_gate(features)
-        return features * self.spatial_gate(features)
+        return features * (4 * self.spatial_gate(features))
 
 
 @dataclass(frozen=True)
