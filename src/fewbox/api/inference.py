@@ -16,7 +16,7 @@ from fewbox.data.dataset import Dataset
 from fewbox.data.duplicates import content_key
 from fewbox.data.images import list_images, load_image
 from fewbox.data.video import split_frame
-from fewbox.data.write import MANIFEST, _write_folder, output_stems, save_frames, write_dataset
+from fewbox.data.write import MANIFEST, output_stems, save_frames, write_dataset, write_folder
 from fewbox.errors import InputError, needs_extra
 from fewbox.inference.results import as_sample, mention_tiles, readable, tracked
 from fewbox.stored import model_file, read_facts
@@ -119,7 +119,7 @@ def predict(
         mention_tiles(dataset.samples, loaded.source_size)
     write_dataset(dataset, format, Path(out), overwrite=overwrite)
     if draw:
-        _write_folder(_drawings(dataset, loaded.white_level), Path(draw).absolute())
+        write_folder(_drawings(dataset, loaded.white_level), Path(draw).absolute())
     return Written(Path(out), dataset, unreadable)
 
 

@@ -1,5 +1,6 @@
 """The command line: flags in, one API call, text out."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -47,10 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         output, status = answer(name, flags)
-        print(output)
+        print(output, flush=True)
     except InputError as error:
         print(f"fewbox: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt as stop:
         print(f"fewbox: {str(stop) or 'Stopped.'}", file=sys.stderr)
         return 130

@@ -49,9 +49,7 @@ def run(result: "Run") -> str:
         lines.append(f"On {metrics['images']['held_out']} held-out images: {headline(metrics['val'])}")
     if gain := metrics.get("gain"):
         change, low, high = (f"{100 * gain[key]:+.1f}" for key in ("AP", "low", "high"))
-        lines.append(
-            f"Against the first stage, on labels alone: {change} AP ({low} to {high}). Kept: {metrics['kept']}."
-        )
+        lines.append(f"Over the first stage: {change} AP ({low} to {high}). Kept: {metrics['kept']}.")
     if metrics["pseudo_boxes_per_image"]:
         lines.append(f"Pseudo boxes per image at the end: {metrics['pseudo_boxes_per_image']:.2f}")
     lines.append(f"Model: {result.folder / 'model.safetensors'}\nReport: {result.folder / 'report.html'}")

@@ -35,7 +35,7 @@ def write_dataset(dataset: Dataset, format: str, out: Path, *, overwrite: bool =
         raise InputError(f"{format} needs the size of {sizeless[0]}. Give its folder with --images.")
     paths = [each.path for each in dataset.samples]
     if target.write_folder:
-        _write_folder(target.write_folder(dataset, output_stems(paths), out), out)
+        write_folder(target.write_folder(dataset, output_stems(paths), out), out)
     elif target.write_file:
         with whole_file(out / f"annotations{target.suffix}" if out.is_dir() else out) as scratch:
             scratch.write_bytes(target.write_file(dataset, short_names(paths)))
@@ -61,7 +61,7 @@ def output_stems(paths: Sequence[str]) -> list[str]:
     return list(taken.values())
 
 
-def _write_folder(files: Iterable[tuple[str, bytes | Path]], out: Path) -> None:
+def write_folder(files: Iterable[tuple[str, bytes | Path]], out: Path) -> None:
     """Build the folder beside `out`, and move it in once it is whole."""
     if out.is_file():
         raise InputError(f"{out} is a file, and this format is a folder. Choose another path.")

@@ -1,6 +1,8 @@
 """The processes of a run that torchrun started. With one process, these do nothing and load no torch."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -40,11 +42,32 @@ def joined() -> Iterator[None]:
 
     if cuda.is_available():
         cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed().init_process_group("cpu:gloo,cuda:nccl" if cuda.is_available() else "gloo")
+    store, *_ = next(distributed().rendezvous("env://"))
+    store = distributed().PrefixStore(name_of_attempt(store), store)
+    backend = "cpu:gloo,cuda:nccl" if cuda.is_available() else "gloo"
+    distributed().init_process_group(backend, store=store, rank=index(), world_size=count())
     try:
         yield
     finally:
         distributed().destroy_process_group()
+
+
+def name_of_attempt(store: Any) -> str:
+    """A name that only the living ranks share.
+
+    torchrun's store outlives a restart, and under an old name a rank would dial a dead one.
+    """
+    own = uuid.uuid4().hex
+    if not is_writer():
+        store.set(f"asks/{index()}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.add(f"answered/{name}", 1)
+        return name
+    while store.add(f"answered/{own}", 0) < count() - 1:
+        for rank in range(1, count()):
+            store.set(f"answer/{store.get(f'asks/{rank}').decode()}", own)
+        time.sleep(0.05)
+    return own
 
 
 def add_up(tensor: "Tensor") -> "Tensor":
