@@ -3,13 +3,13 @@
 import io
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fewbox.api import PathLike
+from fewbox.api import PathLike, Sources
 from fewbox.api.data import read, refuse_annotations, refuse_output
 from fewbox.boxes import Detections
 from fewbox.data.dataset import Dataset
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Sources = Sequence[PathLike] | PathLike
 LEAST_TILE = 32  # pixels
 
 

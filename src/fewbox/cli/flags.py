@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Annotated, Any
 
 import tyro
 
-from fewbox.api import PathLike
+from fewbox.api import PathLike, Sources
 from fewbox.settings import Settings
 from fewbox.terminal import show_logs
 
@@ -18,6 +18,8 @@ JsonFlag = Annotated[bool, tyro.conf.arg(help="Print the result as JSON.")]
 
 @registry.primitive_rule
 def path_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
+    if info.type == Sources:
+        return tyro.constructors.PrimitiveConstructorSpec("*", "IMAGES...", list, lambda _: True, list)
     if info.type not in (PathLike, PathLike | None):
         return None
     return tyro.constructors.PrimitiveConstructorSpec(
@@ -53,12 +55,12 @@ class TrainFlags(Settings, RunFlags):
 def call(function: Callable[..., Any], name: str, flags: list[str], has_json: bool) -> tuple[Any, bool]:
     """Call an API function with the flags. Gives its result, and whether --json was among them."""
     show_logs()
-    options: dict[str, Any] = {"prog": f"fewbox {name}", "args": flags, "registry": registry}
-    options["config"] = (tyro.conf.DisallowNone,)
+    parse = partial(tyro.cli, prog=f"fewbox {name}", registry=registry)
     if name == "train":
-        options["args"] = join_repeats(flags, ("--labeled", "--unlabeled"))
+        flags = join_repeats(flags, ("--labeled", "--unlabeled"))
         typed = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
-        return function(**typed_values(tyro.cli(TrainFlags, **options), typed)), False
+        parsed = parse(TrainFlags, args=flags, config=(tyro.conf.DisallowNone,))
+        return function(**typed_values(parsed, typed)), False
 
     @wraps(function)
     def with_json(*arguments: Any, json: bool = False, **keywords: Any) -> tuple[Any, bool]:
@@ -67,9 +69,11 @@ def call(function: Callable[..., Any], name: str, flags: list[str], has_json: bo
     if has_json:
         signature = inspect.signature(function)
         flag = inspect.Parameter("json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag)
-        with_json.__signature__ = signature.replace(parameters=[*signature.parameters.values(), flag])  # type: ignore[attr-defined]
-        function.__annotations__["json"] = JsonFlag
-    return tyro.cli(with_json, **options | {"config": (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)})
+        with_json.__annotations__ = function.__annotations__ | {"json": JsonFlag}
+        vars(with_json)["__signature__"] = signature.replace(
+            parameters=[*signature.parameters.values(), flag]
+        )
+    return parse(with_json, args=flags, config=(tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff))
 
 
 def join_repeats(flags: list[str], names: tuple[str, ...]) -> list[str]:

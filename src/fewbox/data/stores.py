@@ -27,6 +27,7 @@ class ImageStore:
     """Decodes images no larger than training needs them, and keeps the most recent."""
 
     cell = 1  # pixels for each entry of a rendition
+    labelling_share = 0.3  # the most that a labelling pass may take of its stage's time
 
     def __init__(
         self, settings: Settings, white_level: int | None, cache_bytes: int = IMAGE_CACHE_BYTES
@@ -98,6 +99,8 @@ class Encoder:
 
 class FeatureStore(ImageStore):
     """Each image has only a few poses, so that a frozen backbone sees each of them once."""
+
+    labelling_share = 0.6  # the pass also fills the cache that training then reads
 
     def __init__(self, settings: Settings, white_level: int | None, encoder: Encoder) -> None:
         super().__init__(settings, white_level, cache_bytes=0)

@@ -135,6 +135,6 @@ def box_batch(tables: list[np.ndarray]) -> BoxBatch:
     padded[..., 4] = -1
     for row, table in zip(padded, tables, strict=True):
         row[: len(table)] = table
-    table = torch.from_numpy(padded)
-    boxes = BoxBatch.of(table[..., :4].contiguous(), table[..., 4].long(), table[..., 6].bool())
-    return replace(boxes, scores=table[..., 5].contiguous())
+    corners, labels, scores, ignored = torch.from_numpy(padded).split([4, 1, 1, 1], -1)
+    boxes = BoxBatch.of(corners.contiguous(), labels[..., 0].long(), ignored[..., 0].bool())
+    return replace(boxes, scores=scores[..., 0].contiguous())

@@ -90,6 +90,7 @@ AUTO = Method(
         "batch": 6,
         "unlabeled_batch": 10,
         "tagged_batch": 10,
+        "augment": {"erase": 0.0},
         "fcos": {"assignment": "quality", "npll_weight": 0.0},
     },
 )

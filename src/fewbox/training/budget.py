@@ -59,7 +59,7 @@ class Budget:
         return self.within(index, record, 0, len(self.stages))[0]
 
     def within(self, index: int, record: StageRecord, first: int, last: int) -> tuple[float, float]:
-        lengths = self.steps or [stage.share for stage in self.stages]
+        lengths: Sequence[float] = self.steps or [stage.share for stage in self.stages]
         done, advance = self.stage_progress(index, record)
         whole = sum(lengths[first:last])
         return (sum(lengths[first:index]) + done * lengths[index]) / whole, advance * lengths[index] / whole

@@ -23,7 +23,6 @@ from fewbox.training.supply import Supply
 
 CHECKPOINT_SECONDS = 60
 MOST_FAILURES = 25  # non-finite steps in a row; fp16 needs a few to find its loss scale
-LABELLING_SHARE = 0.6  # the most that a labelling pass takes of its stage's time
 DIVERGED = f"{MOST_FAILURES} steps in a row had a non-finite loss or gradient"
 
 
@@ -57,7 +56,7 @@ class Trainer:
         """Label and set the weights as the stage asks. If it is stopped, nothing has changed."""
         stage, state, budget, now = self.stages[index], self.state, self.budget, self.budget.now()
         ends = budget.end_of(index, now)
-        allowed = LABELLING_SHARE * (ends - now) if budget.seconds else float("inf")
+        allowed = self.supply.store.labelling_share * (ends - now) if budget.seconds else float("inf")
         if stage.label_above is not None:
             progress.announce("labelling")
             pseudo = self.supply.label(

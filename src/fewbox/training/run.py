@@ -128,7 +128,7 @@ def train(trainer: Trainer, folder: RunFolder, stop: StopRequest) -> Outcome:
     others = inputs.unlabeled or [sample.path for sample in inputs.tagged]
     shown = [Sample(path, Kind.UNLABELED) for path in spread(others, PSEUDO_SAMPLES)]
     shown_set, pseudo = predict_on(model, shown, model.threshold)
-    metrics = {
+    metrics: dict[str, Any] = {
         "val": score(truth, found).to_json() if truth.samples else None,
         "refit": refit,
         "stopped": stopped,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -71,14 +72,7 @@ class Supply:
         assert stage.label_above is not None
         pseudo, sources = {}, [source for source in stage.sources if source != "labeled"]
         for done, source in enumerate(sources, 1):
-            share = done / len(sources)
-            found = label(
-                model,
-                self.store,
-                self.pool(source, stage),
-                stage.label_poses,
-                stage.label_above,
-                lambda share=share: enough(share),
-            )  # type: ignore[misc]
+            pool, until = self.pool(source, stage), partial(enough, done / len(sources))
+            found = label(model, self.store, pool, stage.label_poses, stage.label_above, until)
             pseudo[f"{source}/rows"], pseudo[f"{source}/counts"] = pack(found)
         return pseudo
