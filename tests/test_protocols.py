@@ -14,7 +14,7 @@ from PIL import Image
 
 from fewbox.cli import main
 from fewbox.stored import to_settings
-from fewbox.training.choices import check_pairing
+from fewbox.training.choices import paired
 from fewbox.training.presets.semi_supervised import PRESETS
 
 PAGE = (Path(__file__).parents[1] / "docs" / "protocols.md").read_text("utf-8")
@@ -94,7 +94,7 @@ def test_every_command_of_the_page_runs(tmp_path, monkeypatch, capsys):
 
 def test_each_preset_is_a_pairing_that_works_and_is_on_the_page():
     for name, preset in PRESETS.items():
-        check_pairing(to_settings(preset(), name))
+        assert to_settings(paired(preset(), {}), name).detector == preset()["detector"]
         assert all(f"`{part}`" in PAGE for part in re.split(r"(?=-coco|-voc)", name))
 
 

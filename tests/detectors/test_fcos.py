@@ -14,6 +14,7 @@ from fewbox.detectors.assignment import assign_by_quality, assign_by_range, near
 from fewbox.detectors.backbones import Backbone
 from fewbox.detectors.fcos import centerness
 from fewbox.detectors.fcos_head import BINS, bin_loss, expected_distance
+from fewbox.detectors.group_norm import GroupNorm
 from fewbox.detectors.losses import focal_loss, npll
 from fewbox.detectors.suppression import Candidates, suppress
 from fewbox.detectors.voting import fuse, vote
@@ -204,3 +205,18 @@ def test_any_kind_of_backbone_gives_a_location_for_each_cell(tiny, backbone):
     detector = build_detector(to_settings(tiny | {"backbone": backbone}, "test"), ["a"], None)
     outputs = detector(Images(torch.rand(1, 3, 64, 96), torch.tensor([[96.0, 64]])))
     assert outputs.class_logits.shape == (1, 8 * 12 + 4 * 6 + 2 * 3, 1)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_group_norm_has_torchs_gradients(dtype, tolerance):
+    torch.manual_seed(0)
+    norm, upstream = GroupNorm(4, 16), torch.randn(3, 16, 5, 7)
+    norm.weight.data.normal_()
+    maps = (2 * torch.randn(3, 16, 5, 7) + 1).contiguous(memory_format=torch.channels_last).requires_grad_()
+    result, inputs = norm(maps.to(dtype)), (maps, norm.weight, norm.bias)
+    assert "Quick" in result.grad_fn.name()
+    expected = torch.autograd.grad(
+        torch.nn.functional.group_norm(maps, 4, norm.weight, norm.bias), inputs, upstream
+    )
+    for ours, theirs in zip(torch.autograd.grad(result, inputs, upstream.to(dtype)), expected, strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()

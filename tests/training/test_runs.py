@@ -185,3 +185,11 @@ def test_init_keeps_known_classes_by_name_and_holds_out_only_new_images(shapes, 
         for name in ("first", "second")
     )
     assert (len(before), len(after)) == (10, 17)  # a held-out image that it had seen would make that 18
+
+
+def test_a_method_gets_the_detector_that_it_needs_also_after_init(shapes, tiny, tmp_path):
+    fewbox.train(labeled=shapes, method="soft-teacher", out=tmp_path / "first", steps=2, **tiny)
+    fewbox.train(
+        labeled=shapes, method="strong-weak", init=tmp_path / "first", out=tmp_path / "next", steps=2, batch=2
+    )
+    assert [len(fewbox.load(tmp_path / name).detector.heads) for name in ("first", "next")] == [1, 2]

@@ -231,7 +231,5 @@ def _listed(images: Sources, stride: int, outputs: list[PathLike]) -> list[str]:
     sources = [images] if isinstance(images, str | Path) else images
     paths = [path for path in list_images(sources, stride=stride) if not path.startswith(earlier)]
     if not paths:
-        raise InputError(
-            "There are no images outside the outputs. Give images, folders, .txt lists or videos."
-        )
+        raise InputError("There are no images to work on. Give images, folders, .txt lists or videos.")
     return paths

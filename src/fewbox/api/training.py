@@ -13,7 +13,7 @@ from fewbox.settings.layers import Layer
 from fewbox.stored import to_settings
 from fewbox.terminal import show_logs
 from fewbox.training import ranks
-from fewbox.training.config import inherited, read_config, requested, stack
+from fewbox.training.config import inherited, read_config, requested
 from fewbox.training.fingerprint import remembered
 from fewbox.training.folder import RunFolder, launcher
 from fewbox.training.inputs import gather_inputs
@@ -80,8 +80,9 @@ def _run(given: Layer, folder: RunFolder, is_new: bool, started: float, stop: St
     # Mistakes in the settings and the data have been answered without the seconds that torch takes to load.
     from fewbox.report.page import write_report
     from fewbox.training import run
+    from fewbox.training.choices import paired
 
-    if not (trainer := run.set_up(stack(architecture, given), inputs, folder, started, resumes, stop)):
+    if not (trainer := run.set_up(paired(given, architecture), inputs, folder, started, resumes, stop)):
         return {}
     if not resumes:
         ranks.on_writer(lambda: run.write_start(trainer, folder))

@@ -16,6 +16,7 @@ from fewbox.settings import Settings
 
 GROUPED_BATCHES = 6  # so many batches at a time are sorted by aspect ratio, to save padding
 LEAST_VISIBLE = 0.25  # a box with less of its area left after a crop is ignored
+SIZES = 7  # that scale jitter chooses among
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -60,7 +61,10 @@ class Stream:
         scale = low + (high - low) * ((start + step // augment.scale_every * GOLDEN_RATIO) % 1)
         if low == high:
             return round(self.settings.image_size * scale)
-        return max(1, round(self.settings.image_size * scale / SIZE_MULTIPLE)) * SIZE_MULTIPLE
+        size = self.settings.image_size
+        if augment.scale_every == 1:  # each new shape costs new kernels, so there are only a few
+            scale = low + (high - low) * round((scale - low) / (high - low) * (SIZES - 1)) / (SIZES - 1)
+        return max(1, round(size * scale / SIZE_MULTIPLE)) * SIZE_MULTIPLE
 
     def views(self, step: int, slots: range | None = None, longest: int | None = None) -> Views:
         """The batch of a step, or some slots of it, with its pixels still in bytes."""

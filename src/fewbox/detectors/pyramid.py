@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewbox.detectors.backbones import Backbone
+from fewbox.detectors.group_norm import GroupNorm
 
 COARSEST_LATERAL = 32  # stride; coarser levels are made from the level below them
 
@@ -14,7 +15,7 @@ COARSEST_LATERAL = 32  # stride; coarser levels are made from the level below th
 def conv_block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2),
-        nn.GroupNorm(math.gcd(32, max(1, outputs // 8)), outputs),
+        GroupNorm(math.gcd(32, max(1, outputs // 8)), outputs),
         nn.ReLU(inplace=True),
     )
 

@@ -18,14 +18,7 @@ LEAST_SCORE = 0.02  # of a box that a labelling pass keeps for `sift`
 def losses_with_pseudo_boxes(step: Step) -> Losses:
     """Pseudo boxes are learnt as true ones are."""
     images, targets = zip(*map(labeled_inputs, step.views.values()), strict=True)
-    if len({each.pixels.shape[1:] for each in images}) == 1:  # one larger batch is faster
-        joined, ends = (
-            step.student(images[0].cat(*images[1:])),
-            torch.tensor(list(map(len, images))).cumsum(0).tolist(),
-        )
-        outputs = [joined[end - len(each) : end] for each, end in zip(images, ends, strict=True)]
-    else:
-        outputs = [step.student(each) for each in images]
+    outputs = step.see(*images)
 
     pseudo = [views for source, views in step.views.items() if source != "labeled"]
     taught = torch.cat([views.targets.boxes.taught.sum(1) for views in pseudo])

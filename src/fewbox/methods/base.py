@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -39,6 +40,13 @@ class Step:
     def learn(self, images: Images, targets: Targets) -> Losses:
         """The student's losses on some images."""
         return self.student.losses(self.student.match(self.student(images), targets))
+
+    def see(self, *batches: Images) -> list[Any]:
+        """The student's outputs for each batch. Batches of one shape go through together, which is faster."""
+        if len({batch.pixels.shape[1:] for batch in batches}) > 1:
+            return [self.student(batch) for batch in batches]
+        joined = self.student(batches[0].cat(*batches[1:]))
+        return [joined[start:end] for start, end in pairwise(accumulate(map(len, batches), initial=0))]
 
     @torch.no_grad()
     def ask_teacher(self, images: Images) -> Candidates:

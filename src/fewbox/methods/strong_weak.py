@@ -17,8 +17,7 @@ from fewbox.detectors.suppression import gather, survivors
 from fewbox.geometry import iou, take
 from fewbox.methods.base import Method, Source, Stage, Step
 from fewbox.methods.pseudo_boxes import LEAST_SCORE, MOST_BOXES, pseudo_targets, thresholds
-from fewbox.methods.supervised import labeled_inputs
-from fewbox.methods.tags import tag_losses
+from fewbox.methods.supervised import labeled_inputs, with_tags
 from fewbox.methods.unbiased_teacher import fully_trusted, teacher_and_student
 from fewbox.methods.unbiased_teacher_v2 import weighted_total
 from fewbox.settings import Settings
@@ -75,12 +74,11 @@ def mutual_learning(step: Step) -> Losses:
     student, own = step.student, step.settings.strong_weak
     assert isinstance(student, HasTwoHeads)
     labeled = step.learn(*mix(*labeled_inputs(step.views["labeled"]), own.mosaic, own.mixup))
-    labeled |= tag_losses(step) if "tagged" in step.views else {}
     targets = fully_trusted(pseudo_targets(step, teacher_grades(step)))
     images, targets = mix(step.views["unlabeled"].strong, targets, own.mosaic, own.mixup)
     assert isinstance(targets.boxes, GradedBoxes)
     unlabeled = student.losses(student.match_tiers(student(images), targets, tiers(targets.boxes, own)))
-    return weighted_total(labeled, unlabeled, step.settings.pseudo)
+    return weighted_total(with_tags(step, labeled), unlabeled, step.settings.pseudo)
 
 
 def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:

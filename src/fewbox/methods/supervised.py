@@ -1,5 +1,7 @@
 """Training on the labels alone: the baseline, and the first stage of most other methods."""
 
+from typing import Any
+
 from fewbox.batches import Images, Targets
 from fewbox.data.views import Views
 from fewbox.detectors.base import Losses
@@ -22,7 +24,17 @@ def labeled_inputs(views: Views) -> tuple[Images, Targets]:
 
 def supervised_losses(step: Step) -> Losses:
     """On the labeled images, and on the tagged ones if the stage has any."""
-    losses = step.learn(*labeled_inputs(step.views["labeled"]))
+    return with_tags(step, step.learn(*labeled_inputs(step.views["labeled"])))
+
+
+def supervised_beside(step: Step, other: Images) -> tuple[Losses, Any]:
+    """The same losses, and the student's outputs for another batch, from one pass where that can be."""
+    images, targets = labeled_inputs(step.views["labeled"])
+    outputs, other_outputs = step.see(images, other)
+    return with_tags(step, step.student.losses(step.student.match(outputs, targets))), other_outputs
+
+
+def with_tags(step: Step, losses: Losses) -> Losses:
     return losses | tag_losses(step) if "tagged" in step.views else losses
 
 

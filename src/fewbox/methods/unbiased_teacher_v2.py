@@ -9,7 +9,7 @@ from fewbox.detectors.base import Edges, HasUncertainEdges, Loss, Losses
 from fewbox.detectors.suppression import Candidates
 from fewbox.methods.base import Method, Source, Stage, Step, weigh
 from fewbox.methods.pseudo_boxes import choose, pseudo_label, teacher_boxes
-from fewbox.methods.supervised import burn_in, supervised_losses
+from fewbox.methods.supervised import burn_in, supervised_beside
 from fewbox.settings import Settings
 from fewbox.settings.common import PseudoSettings
 
@@ -58,7 +58,7 @@ def mutual_learning(step: Step) -> Losses:
     assert isinstance(student, HasUncertainEdges)
     candidates = step.ask_teacher(views.weak)
     targets = pseudo_label(step, candidates)
-    outputs = student(views.strong)
+    labeled, outputs = supervised_beside(step, views.strong)
     matches = student.match(outputs, targets)
     unlabeled = weigh(student.losses(matches), classes=1, boxes=0)
 
@@ -70,7 +70,7 @@ def mutual_learning(step: Step) -> Losses:
         learnt = learnt_edges(edges, pseudo)
         step.note("gate_share", learnt.sum(), 4 * edges.matched.sum())
         unlabeled["box"] = listen2student(edges, learnt)
-    return weighted_total(supervised_losses(step), unlabeled, pseudo)
+    return weighted_total(labeled, unlabeled, pseudo)
 
 
 def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:

@@ -40,7 +40,7 @@ class Settings:
     method: str = "auto"
     """auto, supervised, unbiased-teacher-v2, strong-weak, unbiased-teacher, stac, csd or soft-teacher."""
     detector: str = "fcos"
-    """fcos, faster-rcnn or yolov2."""
+    """fcos, faster-rcnn or yolov2. By default, the first of these that the method can train."""
     backbone: str = "convnext_atto.d2_in1k"
     """Any timm model with feature maps. Chosen for the data, the machine and the budget."""
     image_size: Annotated[int, Meta(ge=32, le=4096)] = 384

@@ -29,13 +29,17 @@ FROZEN_SIZE_FACTOR = 2  # a ViT's finest stride is twice as coarse, and its cach
 POSES_PER_UNIT = 2400  # that a frozen ViT may encode, of all labeled images together
 
 
-def check_pairing(settings: Settings) -> None:
-    method = look_up(METHODS, settings.method, "method")
-    if not issubclass(look_up(DETECTORS, settings.detector, "detector"), method.needs):
-        able = [name for name, detector in DETECTORS.items() if issubclass(detector, method.needs)]
-        raise InputError(
-            f"{settings.method} cannot train {settings.detector}. It works with: {', '.join(able)}."
-        )
+def paired(given: Layer, inherited: Layer) -> Layer:
+    """Put the settings of `--init` under those given, and settle on a detector that the method can train."""
+    name = to_settings(given, "Settings").method
+    method = look_up(METHODS, name, "method")
+    able = [key for key, detector in DETECTORS.items() if issubclass(detector, method.needs)]
+    needed = {group: values for group, values in method.defaults.items() if group in inherited}
+    given = stack({"detector": able[0]}, inherited, needed, given)
+    look_up(DETECTORS, given["detector"], "detector")
+    if given["detector"] not in able:
+        raise InputError(f"{name} cannot train {given['detector']}. It works with: {', '.join(able)}.")
+    return given
 
 
 def affordable_work(settings: Settings, hardware: Hardware) -> float:

@@ -19,7 +19,7 @@ from fewbox.settings.layers import Layer
 from fewbox.stored import to_settings
 from fewbox.training import ranks
 from fewbox.training.assembly import assemble, plan
-from fewbox.training.choices import DEFAULT_TIME, check_pairing
+from fewbox.training.choices import DEFAULT_TIME
 from fewbox.training.config import write_config
 from fewbox.training.contest import predict_on, with_weights
 from fewbox.training.fingerprint import refuse_changed_data, remember_data
@@ -54,7 +54,6 @@ def set_up(
 ) -> Trainer | None:
     """None if it is stopped during its trial."""
     asked = to_settings(given, "Settings")
-    check_pairing(asked)
     hardware = Hardware.choose(asked.device, asked.precision)
     if resumes:
         refuse_changed_data(folder, inputs)
