@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from training.test_runs import same_weights
 
 import fewbox
+from fewbox import system_memory
 from fewbox.cli import main
 from fewbox.detectors.fcos import Fcos
 from fewbox.errors import Interrupted
@@ -309,3 +310,18 @@ def test_a_mistake_gets_status_2_and_leaves_nothing(shapes, tmp_path, capsys, mo
     assert main(["train", *map(str, flags)]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(system_memory, "CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert system_memory.total_bytes() == psutil.virtual_memory().total
+    (tmp_path / "memory.max").write_text("1000000\n")
+    assert system_memory.total_bytes() == 1_000_000
+    assert system_memory.free_bytes() < 0
+
+
+def test_a_folder_that_cannot_be_made_is_named(shapes, tiny, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(fewbox.InputError, match=r"Cannot write to .*run"):
+        fewbox.train(labeled=shapes, out=tmp_path / "file" / "run", steps=3, **tiny)

@@ -117,3 +117,9 @@ def test_the_three_erasings_happen_as_often_as_published():
         distort(image := torch.zeros(3, 32, 32), seed, color=0, erase=1)
         untouched += not image.any()
     assert untouched / 400 == pytest.approx(0.3 * 0.5 * 0.7, abs=0.04)
+
+
+def test_scale_jitter_is_centred_on_the_image_size():
+    settings = to_settings({"image_size": 448, "augment": {"scale": (0.5, 1.5)}}, "test")
+    sizes = [Stream([], 1, (0, 0), 1, settings, None).longest(step) for step in range(7)]
+    assert sorted(sizes) == [256, 320, 384, 448, 512, 576, 640]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-import psutil
 from PIL import Image
 
 from fewbox.batches import PADDING_BYTE
@@ -15,12 +14,13 @@ from fewbox.data.dataset import Sample
 from fewbox.data.images import UnreadableImage, image_size, load_image
 from fewbox.data.views import Pose, Rendition, fitted
 from fewbox.settings import Settings
+from fewbox.system_memory import total_bytes
 
 log = logging.getLogger(__name__)
 
 # The caches have these bounds, however many images there are.
 IMAGE_CACHE_BYTES = 768 * 2**20
-FEATURE_CACHE_BYTES = min(3500 * 2**20, psutil.virtual_memory().total // 3)
+FEATURE_CACHE_BYTES = min(3500 * 2**20, total_bytes() // 3)
 
 
 class ImageStore:

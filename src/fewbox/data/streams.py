@@ -16,8 +16,9 @@ from fewbox.settings import Settings
 
 GROUPED_BATCHES = 6  # so many batches at a time are sorted by aspect ratio, to save padding
 LEAST_VISIBLE = 0.25  # a box with less of its area left after a crop is ignored
-SIZES = 7  # that scale jitter chooses among
-GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+# A size that changes on every step takes seven even places in its range in turn, from the middle outwards.
+# Each new shape costs new kernels, and so even a few steps are centred on the image size.
+SIZE_ORDER = (3, 2, 4, 1, 5, 0, 6)
 
 
 class Stream:
@@ -55,16 +56,18 @@ class Stream:
 
     def longest(self, step: int) -> int:
         """The size of a step, on which all streams of a stage agree. One size a batch needs no padding."""
-        augment = self.settings.augment
-        start, (low, high) = np.random.default_rng(self.key[:-1]).random(), augment.scale
-        # Strides of the golden ratio spread even a few draws evenly over the range.
-        scale = low + (high - low) * ((start + step // augment.scale_every * GOLDEN_RATIO) % 1)
+        size, (low, high), every = (
+            self.settings.image_size,
+            self.settings.augment.scale,
+            self.settings.augment.scale_every,
+        )
         if low == high:
-            return round(self.settings.image_size * scale)
-        size = self.settings.image_size
-        if augment.scale_every == 1:  # each new shape costs new kernels, so there are only a few
-            scale = low + (high - low) * round((scale - low) / (high - low) * (SIZES - 1)) / (SIZES - 1)
-        return max(1, round(size * scale / SIZE_MULTIPLE)) * SIZE_MULTIPLE
+            return round(size * low)
+        if every == 1:
+            place = (SIZE_ORDER[step % len(SIZE_ORDER)] + 0.5) / len(SIZE_ORDER)
+        else:
+            place = np.random.default_rng([*self.key[:-1], step // every]).random()
+        return max(1, round(size * (low + (high - low) * place) / SIZE_MULTIPLE)) * SIZE_MULTIPLE
 
     def views(self, step: int, slots: range | None = None, longest: int | None = None) -> Views:
         """The batch of a step, or some slots of it, with its pixels still in bytes."""

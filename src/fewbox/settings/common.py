@@ -70,6 +70,8 @@ class OptimizerSettings:
     """Applied to kernels and matrices only."""
     warmup: Share = 0.03
     """Share of the run over which the learning rate rises."""
+    warmup_steps: Whole = 0
+    """It rises for at least this many steps, or a third of the run if that is less."""
     warmup_power: Factor = 1.0
     """1 rises linearly."""
     decay: Literal["cosine", "steps", "polynomial"] = "cosine"

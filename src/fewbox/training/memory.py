@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-import psutil
 import torch
 from torch import Tensor
 
 from fewbox.data.streams import Stream
 from fewbox.errors import InputError
 from fewbox.methods.base import Source, Stage
+from fewbox.system_memory import free_bytes
 from fewbox.training import ranks
 from fewbox.training.step import Lesson, Stepper
 
@@ -26,7 +26,7 @@ def free_memory(device: torch.device) -> float:
     """Bytes that this rank may still take."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return free_bytes() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def heaviest_image_bytes(stepper: Stepper, stage: Stage, streams: Mapping[Source, Stream]) -> float:

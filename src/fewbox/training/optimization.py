@@ -38,9 +38,10 @@ def create_optimizer(
     return Muon(listed, torch.bfloat16 if hardware.precision == "bf16" else torch.float32)
 
 
-def lr_factor(progress: float, settings: OptimizerSettings) -> float:
-    """The share of the peak learning rate, from progress 0 to 1."""
-    rise = min(1, progress / settings.warmup) ** settings.warmup_power if settings.warmup else 1
+def lr_factor(progress: float, settings: OptimizerSettings, advance: float = 0) -> float:
+    """The share of the peak learning rate, from progress 0 to 1. One step is `advance` of that."""
+    warmup = max(settings.warmup, min(1 / 3, settings.warmup_steps * advance))
+    rise = min(1, progress / warmup) ** settings.warmup_power if warmup else 1
     match settings.decay:
         case "cosine":
             fall = LAST_LR_FACTOR + (1 - LAST_LR_FACTOR) * (1 + math.cos(math.pi * progress)) / 2

@@ -107,7 +107,7 @@ class Stepper:
 
         if 0 < optimizer.clip < gradient_norm:
             nn.utils.clip_grads_with_norm_(self.trained, optimizer.clip, norm)
-        factor = stage.lr_factor * lr_factor(min(1, done + advance / 2), optimizer)
+        factor = stage.lr_factor * lr_factor(min(1, done + advance / 2), optimizer, advance)
         for group in state.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
         state.optimizer.step()

@@ -29,6 +29,7 @@ def resnet50_recipe() -> Layer:
             "backbone_lr_factor": 1.0,
             "weight_decay": 1e-4,
             "warmup": 1000 / PAPER_STEPS,
+            "warmup_steps": 100,  # without any, a short run at this rate diverges
             "decay": "steps",
             "clip": 0.0,
         },
