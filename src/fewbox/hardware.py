@@ -5,7 +5,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -56,6 +56,19 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+
+    @contextmanager
+    def repeatable(self) -> Iterator[None]:
+        """On a CPU, have the gradients of indexing added in a fixed order, not as threads get to them."""
+        options: Any = torch.utils.deterministic
+        mode, fills = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
+        torch.set_deterministic_debug_mode("warn" if self.device.type == "cpu" else mode)
+        options.fill_uninitialized_memory = False  # an extra pass over every new tensor
+        try:
+            yield
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+            options.fill_uninitialized_memory = fills
 
     def place(self, module: Module) -> Module:
         if self.device.type == "cpu" and self.precision == "bf16":

@@ -23,6 +23,7 @@ from fewbox import system_memory
 from fewbox.cli import main
 from fewbox.detectors.fcos import Fcos
 from fewbox.errors import Interrupted
+from fewbox.hardware import Hardware
 from fewbox.methods import METHODS
 from fewbox.training import memory, supply
 from fewbox.training.folder import RunFolder
@@ -325,3 +326,15 @@ def test_a_folder_that_cannot_be_made_is_named(shapes, tiny, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(fewbox.InputError, match=r"Cannot write to .*run"):
         fewbox.train(labeled=shapes, out=tmp_path / "file" / "run", steps=3, **tiny)
+
+
+def test_gradients_of_repeated_indices_do_not_depend_on_threads():
+    values, index, upstream = (
+        torch.zeros(4, 64, requires_grad=True),
+        torch.arange(20_000) % 4,
+        torch.randn(20_000, 64),
+    )
+    with Hardware.choose("cpu").repeatable():
+        first, *others = (torch.autograd.grad(values[index], values, upstream)[0] for _ in range(5))
+    assert all(torch.equal(first, other) for other in others)
+    assert torch.get_deterministic_debug_mode() == 0

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -16,7 +17,9 @@ from fewbox.data.stores import FeatureStore
 from fewbox.data.views import Pose
 from fewbox.stored import read_facts, to_settings
 from fewbox.training.assembly import encoder_of
+from fewbox.training.choices import choose_image_size
 from fewbox.training.config import read_config
+from fewbox.training.inputs import Inputs, Origin
 from fewbox.training.labelling import label
 
 
@@ -193,3 +196,10 @@ def test_a_method_gets_the_detector_that_it_needs_also_after_init(shapes, tiny, 
         labeled=shapes, method="strong-weak", init=tmp_path / "first", out=tmp_path / "next", steps=2, batch=2
     )
     assert [len(fewbox.load(tmp_path / name).detector.heads) for name in ("first", "next")] == [1, 2]
+
+
+def test_a_rare_class_of_small_boxes_decides_the_image_size():
+    boxes, labels = np.array([[0, 0, 200, 200]] * 60 + [[0, 0, 40, 40]] * 5), np.array([0] * 60 + [1] * 5)
+    sample = Sample("a.jpg", Kind.BOXED, 640, 480, boxes, labels, np.zeros(65, bool), np.zeros(65, bool))
+    inputs = Inputs(("cell", "platelet"), [sample], [], False, [], [], None, None, Origin())
+    assert [choose_image_size(inputs, work, frozen=False) for work in (1, 32, 1000)] == [320, 640, 640]

@@ -20,7 +20,9 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "demo": Command("demo", "Train on a made-up data set, in two minutes", text.demo),
-    "check": Command("check", "Count what a data set holds, and list its problems", has_json=True),
+    "check": Command(
+        "check", "Count what a data set holds, and list its problems", text.check, has_json=True
+    ),
     "train": Command("train", "Train a detector", text.run),
     "eval": Command("evaluate", "Score a model or a file of detections", text.scores, has_json=True),
     "predict": Command("predict", "Find objects in images and videos"),

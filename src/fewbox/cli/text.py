@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fewbox.api.demo import Demo
     from fewbox.api.training import Run
+    from fewbox.data.check import CheckResult
     from fewbox.data.dataset import Dataset
     from fewbox.evaluation.scores import Scores
 
@@ -33,6 +34,19 @@ def scores(result: "Scores") -> str:
     others = {name: points(value) for name, value in values.items() if isinstance(value, float)}
     per_class = {name: points(value) for name, value in values["per_class"].items()}
     return f"Scores, from 0 to 100\n{columns(others)}\nAP of each class\n{columns(per_class)}"
+
+
+def check(result: "CheckResult") -> str:
+    kinds = {kind: getattr(result, kind) for kind in ("boxed", "empty", "tagged", "unlabeled")}
+    sections = {
+        f"{result.images} images, read as {result.format}": kinds,
+        "Splits": result.splits,
+        f"{result.boxes} boxes" if result.boxes else "Classes": result.classes,
+        "Box sizes: counts by COCO's limits, then sides in pixels": result.box_sizes,
+    }
+    lines = [f"{title}\n{columns(rows)}" for title, rows in sections.items() if rows]
+    lines.append(f"Problems: {len(result.problems) or 'none'}")
+    return "\n".join(lines + [f"  {problem.file}: {problem.message}" for problem in result.problems])
 
 
 def split(parts: "tuple[Dataset, Dataset]") -> str:

@@ -69,12 +69,12 @@ def candidates(given: Layer, hardware: Hardware) -> list[str]:
 def choose_image_size(inputs: Inputs, work: float, frozen: bool) -> int:
     """Large enough for the small boxes, as far as the images' own size and the budget go."""
     growth = max(work, 0.3) ** 0.2
-    small_box = np.quantile(np.sqrt(inputs.box_shares().prod(1)), 0.15)
+    small_box = inputs.small_box_share()
     wanted = (
         growth * max(LEAST_IMAGE_SIZE, SMALL_BOX_PIXELS / small_box) * (FROZEN_SIZE_FACTOR if frozen else 1)
     )
     own = max(inputs.source_size(), 128) * (1.3 if frozen else 1)
-    return 32 * round(min(wanted, own, (448 if frozen else 512) * growth) / 32)
+    return 32 * round(min(wanted, own, (384 if frozen else 512) * growth) / 32)
 
 
 def cached_poses(inputs: Inputs, work: float, size: int) -> int:

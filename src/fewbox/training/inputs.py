@@ -60,6 +60,13 @@ class Inputs:
         """The usual longest side of the labeled images."""
         return int(np.median([max(sample.width, sample.height) for sample in self.labeled]))
 
+    def small_box_share(self) -> float:
+        """The side of a small box of the class whose boxes are smallest, since each class counts alike."""
+        sides = np.sqrt(self.box_shares().prod(1))
+        labels = np.concatenate([sample.labels[~sample.ignored] for sample in self.labeled])
+        common = [sides[labels == label] for label in np.flatnonzero(np.bincount(labels) >= 5)]
+        return float(min(np.quantile(own, 0.25) for own in [sides, *common]))
+
     def box_shares(self) -> np.ndarray:
         """(N, 2) the width and height of each box, as shares of its image's longest side."""
         sides = [(s.boxes[:, 2:] - s.boxes[:, :2])[~s.ignored] / max(s.width, s.height) for s in self.labeled]

@@ -92,7 +92,8 @@ class Stepper:
         state, optimizer, (done, advance) = self.state, self.settings.optimizer, schedule
         self.images = dict.fromkeys(self.images, 0)
         memory, state.student.progress = dict(state.memory), done
-        table, names = self.gradients(stage, parts, progress)
+        with self.hardware.repeatable():
+            table, names = self.gradients(stage, parts, progress)
 
         state.scaler.unscale_(state.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None], foreach=None)

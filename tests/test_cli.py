@@ -1,0 +1,56 @@
+"""The commands as a user types them."""
+
+import json
+
+import pytest
+
+from fewbox.cli import COMMANDS, main
+from fewbox.cli.flags import join_repeats
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        assert main(line.split()) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help(name, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main([name, "--help"])
+    assert exit.value.code == 0
+    assert f"usage: fewbox {name}" in capsys.readouterr().out
+
+
+def test_from_a_folder_to_a_scored_model(command, shapes, tmp_path):
+    (tmp_path / "data").symlink_to(shapes)
+    checked = command("check data")
+    assert checked.split()[:7] == ["40", "images,", "read", "as", "coco", "boxed", "20"]
+    assert checked.endswith("Problems: none\n")
+    assert command("split data --fraction 0.5 --out split").startswith("10 images keep their boxes")
+    tiny = (
+        "--backbone test_convnext --network.weights random --network.score-floor 0 --image-size 64 --batch 2"
+    )
+    trained = command(
+        f"train --labeled split/labeled.json --unlabeled split/unlabeled.txt --steps 4 {tiny} --out run"
+    )
+    assert "Trained for 4 steps" in trained
+    assert "Kept: " in trained
+    assert "on 40 images" in command("predict run data --out found.json --threshold 0 --draw drawn")
+    assert len(list((tmp_path / "drawn").glob("*.jpg"))) == 40
+    direct = json.loads(command("eval split/hidden.json --model run --json"))
+    from_file = json.loads(command("eval split/hidden.json --detections found.json --json"))
+    assert from_file["AR100"] == pytest.approx(direct["AR100"], abs=0.01)
+    assert "washer" in command("eval split/hidden.json --model run")
+
+
+def test_a_repeated_flag_adds_to_the_first():
+    flags = "--labeled a --out run --labeled=b --unlabeled c d".split()
+    assert (
+        join_repeats(flags, ("--labeled", "--unlabeled")) == "--out run --labeled a b --unlabeled c d".split()
+    )
