@@ -1,4 +1,4 @@
-"""The arithmetic and the gradient size of one step of `unbiased-teacher-v2-fcos`, from which to estimate others."""
+"""The arithmetic and the gradient size of one step of `unbiased-teacher-v2-fcos`, to estimate from."""
 
 import tempfile
 from pathlib import Path
@@ -18,9 +18,7 @@ def counted(self, stage, *arguments):
         result = gradients(self, stage, *arguments)
     megabytes = sum(parameter.nbytes for parameter in self.trained) / 1e6
     teraflop = counter.get_total_flops() / SIZE**2 / 1e6
-    print(
-        f"{stage.name}: {teraflop:.2f} TFLOP a step for each megapixel, at batch 1+1; gradient {megabytes:.0f} MB"
-    )
+    print(f"{stage.name}: {teraflop:.2f} TFLOP for each megapixel at batch 1+1; gradient {megabytes:.0f} MB")
     return result
 
 
