@@ -25,7 +25,7 @@ from fewbox.detectors.fcos import Fcos
 from fewbox.errors import Interrupted
 from fewbox.hardware import Hardware
 from fewbox.methods import METHODS
-from fewbox.training import memory, supply
+from fewbox.training import memory, supply, trial
 from fewbox.training.folder import RunFolder
 from fewbox.training.step import Stepper
 
@@ -338,3 +338,30 @@ def test_gradients_of_repeated_indices_do_not_depend_on_threads():
         first, *others = (torch.autograd.grad(values[index], values, upstream)[0] for _ in range(5))
     assert all(torch.equal(first, other) for other in others)
     assert torch.get_deterministic_debug_mode() == 0
+
+
+def test_a_run_that_is_stopped_in_its_trial_goes_on_to_the_same_choice(shapes, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "TRIAL_SHARE", 0.5)
+    monkeypatch.setattr(trial, "FEWEST_STEPS", 1)
+    monkeypatch.setattr(trial, "candidates", lambda *_: ["test_convnext", "test_vit"])
+    scores = {"test_convnext": (0.2, 0.2, 0.2), "test_vit": (0.4, 0.4, 0.1)}
+    try_out = trial.try_out
+
+    def with_known_scores(settings, *rest):
+        result = try_out(settings, *rest)
+        return trial.Result(result.backbone, result.frozen, *scores[result.backbone])
+
+    monkeypatch.setattr(trial, "try_out", with_known_scores)
+    settings = {name: value for name, value in tiny.items() if name != "backbone"} | {
+        "labeled": shapes,
+        "steps": 6,
+    }
+    fewbox.train(out=tmp_path / "whole", **settings)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        at_call(patch, Stepper, "__call__", 2, lambda: signal.raise_signal(signal.SIGINT))
+        fewbox.train(out=tmp_path / "cut", **settings)
+    assert not (tmp_path / "cut" / "checkpoint.safetensors").exists()
+    assert fewbox.train(resume=tmp_path / "cut").metrics["backbone"] == "test_vit"
+    augment = yaml.safe_load((tmp_path / "cut" / "config.yaml").read_text())["augment"]
+    assert (augment["flip"], augment["upside_down"]) == (0.5, 0)
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
