@@ -23,7 +23,7 @@ from fewbox.stored import read_facts
 from fewbox.training.folder import RunFolder
 
 ROWS = ("fcos", "faster-rcnn", "fcos-fp32", "faster-rcnn-fp32")
-STOCK_STEPS, FEWBOX_STEPS = 3, 17
+STOCK_STEPS, FEWBOX_STEPS = 3, 26  # after burn-in, three turns through the seven scales
 
 
 def stock_steps(detector, fast):
