@@ -1,6 +1,7 @@
 """The device and the number format that a network runs in."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ class Hardware:
             cause = str(error).splitlines()[0]
             raise InputError(f"Cannot use the device {device!r}: {cause}\nTry --device cpu.") from error
         if chosen.type == "cpu":
-            tune_allocator()
+            tune_cpu()
         return cls(chosen, fastest_precision(chosen) if precision == "auto" else precision)
 
     def __str__(self) -> str:
@@ -95,7 +96,10 @@ def denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-def tune_allocator() -> None:
+def tune_cpu() -> None:
+    # Scale jitter needs more kernels than oneDNN keeps by default, so each would be compiled again and again.
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "8192")
     if platform.libc_ver()[0] == "glibc":  # keep freed tensors, instead of faulting their pages in again
         trim_threshold, most_mappings = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
