@@ -14,7 +14,7 @@ import torch
 from onnxscript import opset20, optimizer
 from torch import Tensor, nn
 
-from fewbox.batches import PADDING_GREY, Images, to_floats
+from fewbox.batches import PADDING_BYTE, Images, to_floats
 from fewbox.data.views import SIZE_MULTIPLE
 from fewbox.detectors.base import Detector
 from fewbox.inference.model import Model
@@ -130,7 +130,7 @@ def write_onnx(model: Model, path: Path) -> None:
         opset=OPSET,
         longest=model.settings.image_size,
         cell=SIZE_MULTIPLE,
-        grey=round(255 * PADDING_GREY),
+        grey=PADDING_BYTE,
     )
     fitting = onnx.compose.add_prefix(onnx.parser.parse_model(text), "fit/", rename_inputs=False)
     whole = onnx.compose.merge_models(

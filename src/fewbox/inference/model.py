@@ -143,7 +143,7 @@ class Model:
             settings = to_settings(facts["settings"], path)
             detector = build_detector(settings, facts["classes"], facts["tree"])
             detector.load_state_dict(read_tensors(path))
-            extras = facts["threshold"], facts["white_level"], facts["trained_on"], facts.get("source_size")
+            extras = facts["threshold"], facts["white_level"], facts["trained_on"], facts["source_size"]
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is damaged: its weights and its description do not agree.") from error
         model = cls(hardware.place(detector).eval().requires_grad_(False), settings, hardware, *extras)
