@@ -1,11 +1,16 @@
 """The commands as a user types them."""
 
+import io
 import json
+import sys
 
 import pytest
+from PIL import Image
 
 from fewbox.cli import COMMANDS, main
 from fewbox.cli.flags import join_repeats
+from fewbox.data.images import list_images
+from fewbox.errors import InputError
 
 
 @pytest.fixture
@@ -25,6 +30,30 @@ def test_each_command_has_help(name, capsys):
         main([name, "--help"])
     assert exit.value.code == 0
     assert f"usage: fewbox {name}" in capsys.readouterr().out
+
+
+def test_the_help_of_train_leaves_the_rare_flags_to_help_all(capsys):
+    for flag, has_groups in (("--help", False), ("--help-all", True)):
+        with pytest.raises(SystemExit):
+            main(["train", flag])
+        shown = capsys.readouterr().out
+        assert shown.index("--out PATH") < shown.index("--time STR") < shown.index("--seed INT")
+        assert ("--optimizer.lr" in shown) == has_groups
+
+
+def test_a_terminal_without_the_letters_gets_escapes(monkeypatch, tmp_path):
+    (tmp_path / "γ").mkdir()
+    Image.new("RGB", (8, 8)).save(tmp_path / "γ" / "a.jpg")
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["check", str(tmp_path)]) == 0
+    assert rb"\u03b3" in terminal.buffer.getvalue()
+
+
+def test_a_missing_extra_is_answered_with_its_packages(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "av", None)
+    (tmp_path / "clip.mp4").write_bytes(b"\0")
+    with pytest.raises(InputError, match=r'extra `video`. Run: pip install "av>=[\d.]+"$'):
+        list_images([tmp_path / "clip.mp4"])
 
 
 def test_from_a_folder_to_a_scored_model(command, shapes, tmp_path):

@@ -111,6 +111,11 @@ class Targets(Batched):
     boxes: BoxBatch
     negatives: Tensor  # (B, K) the classes that are known to be absent outside the boxes
     soft: bool = False  # class targets are weighted by localisation quality
+    graded: bool = False  # each box's score is the chance that it is real, and scales its class target
+
+    def trust(self, boxes: BoxBatch) -> Tensor:
+        """What scales the class targets of some of these boxes; 0 for padding."""
+        return boxes.present * (boxes.scores if self.graded else 1.0)
 
     def cat(self, *others: Self) -> Self:
         boxes = self.boxes.cat(*(other.boxes for other in others))

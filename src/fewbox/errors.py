@@ -22,5 +22,11 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        fix = f'In the fewbox checkout, run: pip install ".[{extra}]"'
-        raise InputError(f"This needs {error.name or extra}, which is not installed. {fix}") from error
+        from importlib.metadata import requires
+
+        # By their own names, which works wherever fewbox came from.
+        listed = (each.partition(";") for each in requires("fewbox") or ())
+        packages = (f'"{package}"' for package, _, condition in listed if f'"{extra}"' in condition)
+        raise InputError(
+            f"This needs {error.name}, from fewbox's extra `{extra}`. Run: pip install {' '.join(packages)}"
+        ) from error

@@ -46,7 +46,7 @@ def refuse_unknown(values: Mapping[str, Any], group: Any, origin: object, prefix
     for name, value in values.items():
         if name not in known:
             close = difflib.get_close_matches(str(name), known, 1)
-            fix = f"Did you mean {prefix}{close[0]}?" if close else "`fewbox train --help` lists them."
+            fix = f"Did you mean {prefix}{close[0]}?" if close else "`fewbox train --help-all` lists them."
             raise InputError(f"{origin}: there is no setting {prefix}{name}. {fix}")
         if is_dataclass(known[name]) and isinstance(value, Mapping):
             refuse_unknown(value, known[name], origin, f"{name}.")

@@ -11,16 +11,14 @@ from data.builders import BBOX, BOX, boxes, coco, kinds, messages, picture, text
 
 from fewbox.data.check import check
 from fewbox.data.dataset import Dataset, Kind, Sample
+from fewbox.data.duplicates import content_key, hold_out, remove_leaks
 from fewbox.data.prepare import (
-    content_key,
-    hold_out,
     join,
-    read_tags,
-    remove_leaks,
     resolve_no_boxes,
     with_classes,
 )
 from fewbox.data.read import read_dataset
+from fewbox.data.tags import read_tags
 from fewbox.errors import InputError
 
 

@@ -140,7 +140,7 @@ def test_pixels_that_are_not_numbers_give_such_a_loss_and_no_error():
 
 
 def test_anchors_follow_the_boxes():
-    small_and_flat = FasterRcnn.defaults(256, torch.tensor([[16.0, 4]] * 9))["faster_rcnn"]
+    small_and_flat = FasterRcnn.defaults(256, torch.tensor([[16.0, 4]] * 9), 5)["faster_rcnn"]
     assert small_and_flat == {"finest_stride": 4, "levels": 4, "anchor_size": 2, "anchor_ratios": [0.25]}
-    varied = FasterRcnn.defaults(1024, torch.tensor([[32.0, 32], [512, 512]] * 9))["faster_rcnn"]
+    varied = FasterRcnn.defaults(1024, torch.tensor([[32.0, 32], [512, 512]] * 9), 5)["faster_rcnn"]
     assert varied == {"finest_stride": 8, "levels": 5, "anchor_size": 4, "anchor_ratios": [1]}

@@ -10,11 +10,11 @@ from torchvision.ops import roi_align as torchvision_roi_align
 from torchvision.ops.poolers import LevelMapper
 
 from fewbox.batches import BoxBatch, Targets
-from fewbox.detectors.faster_rcnn import coding
 from fewbox.detectors.faster_rcnn.heads import Cbam, background_cross_entropy, softmax_focal_loss
-from fewbox.detectors.faster_rcnn.pooling import Cells, level_for, roi_align
 from fewbox.detectors.faster_rcnn.proposals import ProposalNetwork, anchors_on, best_proposals
-from fewbox.detectors.faster_rcnn.sampling import Roles, assign, draw
+from fewbox.detectors.regions import coding
+from fewbox.detectors.regions.pooling import Cells, level_for, roi_align
+from fewbox.detectors.regions.sampling import Roles, assign, draw
 from fewbox.settings.two_stage import FasterRcnnSettings
 
 STRIDES = (4, 8, 16)

@@ -214,7 +214,7 @@ def test_the_rows_of_a_class_follow_its_name():
 
 def test_the_priors_are_fitted_to_the_boxes():
     sizes = torch.tensor([[10.0, 40], [90, 30]]).repeat(5, 1)
-    assert YoloV2.defaults(192, sizes)["yolov2"]["priors"] == [10, 40, 90, 30]
+    assert YoloV2.defaults(192, sizes, 5)["yolov2"]["priors"] == [10, 40, 90, 30]
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,7 @@ def test_the_presets_build_the_published_networks(preset, own, classes, paramete
 
 
 def test_it_learns_two_images_by_heart():
-    detector = yolo(**YoloV2.defaults(WIDTH, torch.tensor(PRIORS))["yolov2"])
+    detector = yolo(**YoloV2.defaults(WIDTH, torch.tensor(PRIORS), 5)["yolov2"])
     optimizer = torch.optim.Adam(detector.parameters(), 3e-3)
     for _ in range(60):
         optimizer.zero_grad()

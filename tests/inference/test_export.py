@@ -56,11 +56,11 @@ def test_the_lines_in_the_docs_and_an_image_with_nothing_in_it(colours):
     "changes",
     [
         {"detector": "fcos", "tree": TREE},
-        {"detector": "fcos", "backbone": "test_vit", "network": VOTING},
+        {"detector": "fcos", "backbone": "test_vit", "network": VOTING, "fcos": {"regions": 20}},
         {"detector": "faster-rcnn", "backbone": "test_resnet"},
         {"detector": "yolov2"},
     ],
-    ids=["fcos with a tree", "fcos on a plain ViT", "faster-rcnn", "yolov2"],
+    ids=["fcos with a tree", "fcos on a plain ViT with a second look", "faster-rcnn", "yolov2"],
 )
 def test_onnxruntime_finds_what_torch_finds(untrained, shapes, tmp_path, changes):
     path = untrained(image_size=96, **changes)

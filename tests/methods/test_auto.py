@@ -11,6 +11,8 @@ from fewbox.methods.auto import AUTO
 from fewbox.methods.sifting import sift, thresholds_for_counts
 from fewbox.methods.tags import tag_losses
 from fewbox.settings import Settings
+from fewbox.training.contest import blend
+from fewbox.training.state import Record
 from fewbox.training.trial import Result, harmless_flips
 
 HERE, THERE, FAR = [0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50]
@@ -33,23 +35,21 @@ def test_each_class_has_its_own_threshold():
     assert thresholds_for_counts(labels, scores, np.array([2, 1, 5])).tolist() == [0.5, 0, 0]
 
 
-def test_boxes_are_taught_at_the_labeled_rate_and_the_next_are_ignored():
-    (sample,) = sift([labelled([HERE, THERE, FAR], [0, 0, 0], [0.9, 0.6, 0.3])], np.array([1.0]))
-    assert (sample.kind, sample.boxes.tolist(), sample.ignored.tolist()) == (
-        Kind.BOXED,
-        [HERE, THERE],
-        [False, True],
-    )
+def test_half_as_many_boxes_again_as_the_labeled_set_has_are_taught_each_with_its_chance():
+    samples = [labelled([HERE, THERE], [0, 0], scores) for scores in ([0.9, 0.35], [0.56, 0.3])]
+    first, second = sift(samples, np.array([1.0]))
+    assert (first.kind, first.boxes.tolist(), second.boxes.tolist()) == (Kind.BOXED, [HERE, THERE], [HERE])
+    assert [*first.scores, *second.scores] == pytest.approx([1, 0.5, 0.8])
 
 
 def test_images_in_which_the_teacher_finds_little_are_not_taught_as_empty():
-    assert sift([labelled([HERE], [0], [0.1]), labelled([], [], [])], np.array([1.0])) == []
+    assert sift([labelled([HERE], [0], [0.09]), labelled([], [], [])], np.array([1.0])) == []
 
 
 def test_a_tag_corrects_the_class_of_a_box():
     (sample,) = sift([labelled([HERE, HERE, FAR], [0, 1, 0], [0.9, 0.1, 0.8], tags=(1,))], np.array([1.0, 0]))
-    taught = ~sample.ignored
-    assert (sample.boxes[taught].tolist(), sample.labels[taught].tolist()) == ([HERE, FAR], [1, 0])
+    assert (sample.boxes.tolist(), sample.labels.tolist()) == ([HERE, FAR], [1, 0])
+    assert sample.scores == pytest.approx([1, 0.4 / 0.7])
 
 
 def test_a_tag_trains_only_the_prediction_that_is_surest_of_it():
@@ -75,6 +75,19 @@ def test_the_last_stage_drops_the_unlabeled_images_if_they_lost():
         ("labeled",),
         "take the best",
     )
+
+
+@pytest.mark.parametrize(
+    ("unboxed", "verdict", "expected"), [(False, {}, 7), (True, {}, 5), (True, {"gain": {}}, 7)]
+)
+def test_the_teacher_is_blended_with_the_best_model_that_knows_its_classes(unboxed, verdict, expected):
+    teacher = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+    teacher.weight.fill_(5)
+    state = SimpleNamespace(
+        teacher=teacher, best={"weight": torch.tensor([[10.0]])}, record=Record(verdict=verdict)
+    )
+    blend(0.4, SimpleNamespace(has_unboxed_classes=lambda: unboxed), state)
+    assert teacher.weight.item() == expected
 
 
 def test_only_flips_that_cost_a_model_little_are_used():

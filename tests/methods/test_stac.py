@@ -65,5 +65,5 @@ def test_a_box_that_is_pushed_out_of_the_image_is_ignored():
 def test_a_new_student_learns_from_labels_made_once():
     settings = to_settings({"pseudo": {"threshold": 0.9, "ignore_unsure": False}}, "test")
     teacher, student = stages(settings, ["labeled", "unlabeled"])
-    assert (teacher.sources, teacher.label_above) == (("labeled",), None)
-    assert (student.start, student.new_schedule, student.label_above) == ("start again", True, 0.9)
+    assert (teacher.sources, teacher.labelling) == (("labeled",), None)
+    assert (student.start, student.new_schedule, student.labelling.floor) == ("start again", True, 0.9)

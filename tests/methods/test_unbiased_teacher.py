@@ -1,7 +1,7 @@
 import pytest
 
 import fewbox
-from fewbox.methods.unbiased_teacher import stages
+from fewbox.methods.unbiased_teacher import UNBIASED_TEACHER
 from fewbox.stored import to_settings
 
 
@@ -24,5 +24,7 @@ def test_only_the_second_version_learns_the_edges_of_pseudo_boxes(
 
 
 def test_a_burn_in_without_a_share_is_left_out():
-    planned = stages(to_settings({"pseudo": {"burn_in": 0}}, "test"), ["labeled", "unlabeled"])
+    planned = UNBIASED_TEACHER.stages(
+        to_settings({"pseudo": {"burn_in": 0}}, "test"), ["labeled", "unlabeled"]
+    )
     assert [(stage.name, stage.share) for stage in planned] == [("mutual learning", 1)]

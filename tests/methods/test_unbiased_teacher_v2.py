@@ -8,13 +8,13 @@ from fewbox.detectors.base import Edges, Loss
 from fewbox.detectors.suppression import Candidates
 from fewbox.methods.base import Step
 from fewbox.methods.pseudo_boxes import pseudo_label, threshold_for_rate
+from fewbox.methods.teaching import weighted_total
 from fewbox.methods.unbiased_teacher_v2 import (
     edge_scores,
     learnt_edges,
     listen2student,
     paper_gate,
     teacher_sure_gate,
-    weighted_total,
 )
 from fewbox.settings import Settings
 from fewbox.settings.common import PseudoSettings

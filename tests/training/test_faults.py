@@ -297,9 +297,9 @@ BAD_CONFIGS = {
     "fcos: {strides: [8, 24]}": "strides",
     "format: 2": "config format 2",
     "": "holds no settings",
-    "batch: [": "Cannot read the config",
-    "a: " + "[" * 100_000: "deep nesting",
-    "a: &a [1]\nb: [*a, *a]": "no aliases",
+    "batch: [": "cannot be read as YAML",
+    "a: " + "[" * 100_000: "levels deep",
+    "a: &a [1]\nb: [*a, *a]": "must be written out",
 }
 
 

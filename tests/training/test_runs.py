@@ -14,11 +14,15 @@ from fewbox.cli import main
 from fewbox.data.dataset import Kind, Sample
 from fewbox.data.read import read_dataset
 from fewbox.data.stores import FeatureStore
-from fewbox.data.views import Pose
+from fewbox.hardware import Hardware
+from fewbox.inference.model import Model, build_detector
+from fewbox.methods.base import Labelling
+from fewbox.methods.pseudo_boxes import most_boxes
 from fewbox.stored import read_facts, to_settings
 from fewbox.training.assembly import encoder_of
-from fewbox.training.choices import choose_image_size
+from fewbox.training.choices import choose, choose_image_size
 from fewbox.training.config import read_config
+from fewbox.training.contest import predict_on
 from fewbox.training.inputs import Inputs, Origin
 from fewbox.training.labelling import label
 
@@ -112,7 +116,7 @@ def test_a_frozen_vit_trains_on_the_features_that_it_later_predicts_from(shapes,
     model, path = fewbox.load(tmp_path, precision="fp32"), str(shapes / "0000.jpg")
     store = FeatureStore(settings, None, encoder_of(model.detector, model.hardware))
     (cached,), direct = (
-        label(model, store, [Sample(path, Kind.UNLABELED)], [Pose()], 0),
+        label(model, store, [Sample(path, Kind.UNLABELED)], Labelling(0)),
         model.predict(path, 0),
     )
     assert cached.scores[:5] == pytest.approx(direct.scores[:5], rel=0.01)
@@ -196,6 +200,24 @@ def test_a_method_gets_the_detector_that_it_needs_also_after_init(shapes, tiny, 
         labeled=shapes, method="strong-weak", init=tmp_path / "first", out=tmp_path / "next", steps=2, batch=2
     )
     assert [len(fewbox.load(tmp_path / name).detector.heads) for name in ("first", "next")] == [1, 2]
+
+
+def test_held_out_images_are_asked_only_about_the_classes_that_their_labellers_looked_for(shapes, tiny):
+    settings = to_settings(tiny | {"network": {"weights": "random", "score_floor": 0}}, "test")
+    model = Model(build_detector(settings, ["dog", "terrier"], None), settings, Hardware.choose("cpu"))
+    declared = (None, frozenset({0}), frozenset({1}))
+    samples = [Sample(f"{shapes}/000{at}.jpg", Kind.EMPTY, declared=own) for at, own in enumerate(declared)]
+    assert [set(found.labels) for found in predict_on(model, samples)[1]] == [{0, 1}, {0}, {1}]
+
+
+@pytest.mark.parametrize(("detector", "looks"), [("fcos", "regions"), ("faster-rcnn", "proposals")])
+def test_a_model_for_crowds_looks_at_more_boxes_than_they_hold(detector, looks):
+    boxes, flags = np.array([[0, 0, 20, 20]] * 350), np.zeros(350, bool)
+    sample = Sample("a.jpg", Kind.BOXED, 640, 480, boxes, np.zeros(350, int), flags, flags)
+    inputs = Inputs(("cell",), [sample], [], False, [], [], None, None, Origin())
+    settings = choose({"detector": detector}, "test_convnext", inputs, Hardware.choose("cpu"))
+    assert getattr(getattr(settings, detector.replace("-", "_")), looks) == 1750
+    assert (settings.network.max_detections, most_boxes(settings)) == (1050, 350)
 
 
 def test_a_rare_class_of_small_boxes_decides_the_image_size():

@@ -8,13 +8,12 @@ from fewbox.api import PathLike
 from fewbox.data import check as checking
 from fewbox.data.dataset import Dataset
 from fewbox.data.formats import FORMATS
-from fewbox.data.read import read_dataset
+from fewbox.data.read import read_dataset, show_problems
 from fewbox.data.split import write_split
 from fewbox.data.write import write_dataset
 from fewbox.errors import InputError
 from fewbox.outputs import refuse_existing
 from fewbox.terminal import show_logs
-from fewbox.training.inputs import show_problems
 
 
 def read(

@@ -143,7 +143,7 @@ def suggest(
     format: str = "coco",
     labeled: PathLike | None = None,
     labeled_images: PathLike | None = None,
-    video_stride: int = 15,
+    video_stride: int = 10,
     device: str = "auto",
     precision: Precision = "auto",
     overwrite: bool = False,

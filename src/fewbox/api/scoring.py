@@ -17,12 +17,12 @@ from fewbox.data.duplicates import content_key
 from fewbox.data.images import UnreadableImage
 from fewbox.data.names import class_key
 from fewbox.data.prepare import resolve_no_boxes
+from fewbox.data.read import show_problems
 from fewbox.errors import InputError
 from fewbox.evaluation.scores import Scores, score
 from fewbox.evaluation.threshold import operating_threshold
 from fewbox.inference.results import tracked
 from fewbox.terminal import show_logs
-from fewbox.training.inputs import show_problems
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """The command line: flags in, one API call, text out."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -48,6 +49,8 @@ Commands:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal has the letters of every class name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         output, status = answer(name, flags)
         print(output, flush=True)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
 from functools import partial, wraps
 from typing import Annotated, Any
 
@@ -28,9 +28,13 @@ def path_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.Pr
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunFlags:
+class OutFlag:
     out: PathLike | None = None
     """The folder to write the run to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
     resume: PathLike | None = None
     """A run to go on with. It takes no other flag."""
     preset: str | None = None
@@ -42,14 +46,25 @@ class RunFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainFlags(Settings, RunFlags):
+class TrainFlags(RunFlags, Settings, OutFlag):  # the flags are listed from the last base to the first
     """Train a detector. Most runs need only --labeled, --out and --time:
 
     fewbox train --labeled my-data --unlabeled more-images --time 15m --out run
 
     A setting that is not given is chosen for the data, the machine and the budget, so it may differ from
-    the default shown here. The run's config.yaml records each one.
+    the default shown here. The run's config.yaml records each one. --help-all also lists the settings of
+    the networks, the optimizer, the views and the methods.
     """
+
+
+def without_groups(flags: type) -> type:
+    """The same flags, for a help that fits on two screens."""
+    groups: Any = [
+        (each.name, Annotated[each.type, tyro.conf.Suppress], field(default_factory=each.default_factory))
+        for each in fields(flags)
+        if is_dataclass(each.type)
+    ]
+    return make_dataclass("Flags", groups, bases=(flags,), namespace={"__doc__": flags.__doc__}, frozen=True)
 
 
 def call(function: Callable[..., Any], name: str, flags: list[str], has_json: bool) -> tuple[Any, bool]:
@@ -59,7 +74,9 @@ def call(function: Callable[..., Any], name: str, flags: list[str], has_json: bo
     if name == "train":
         flags = join_repeats(flags, ("--labeled", "--unlabeled"))
         typed = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
-        parsed = parse(TrainFlags, args=flags, config=(tyro.conf.DisallowNone,))
+        shown = without_groups(TrainFlags) if {"-h", "--help"} & set(flags) else TrainFlags
+        words = ["--help" if flag == "--help-all" else flag for flag in flags]
+        parsed = parse(shown, args=words, config=(tyro.conf.DisallowNone,))
         return function(**typed_values(parsed, typed)), False
 
     @wraps(function)
@@ -94,7 +111,7 @@ def join_repeats(flags: list[str], names: tuple[str, ...]) -> list[str]:
 def typed_values(parsed: Any, typed: set[str], prefix: str = "") -> dict[str, Any]:
     """Only what was typed may beat a config file or a preset, even where it equals the default."""
     values = {}
-    for name, value in ((field.name, getattr(parsed, field.name)) for field in fields(parsed)):
+    for name, value in vars(parsed).items():
         if is_dataclass(value):
             if group := typed_values(value, typed, f"{name}."):
                 values[name] = group

@@ -133,11 +133,11 @@ def read_xml(path: str | Path) -> Element:
         raise InputError(f"{path} is not valid XML: {error}. Export it again, whole and as UTF-8.") from error
 
 
-def read_yaml(path: str | Path) -> Any:
-    """The file with every value as typed: `no` and `1` stay strings."""
+def read_yaml(path: str | Path, loader: Any = yaml.BaseLoader) -> Any:
+    """By default with every value as typed: `no` and `1` stay strings."""
     text, depth, scalars = read_text(path, MAX_YAML_BYTES), 0, set()
     try:
-        for event in yaml.parse(text, yaml.BaseLoader):
+        for event in yaml.parse(text, loader):  # stops at once where loading would take minutes
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise yaml.YAMLError(f"it is nested over {MAX_DEPTH} levels deep")
@@ -145,7 +145,7 @@ def read_yaml(path: str | Path) -> Any:
                 scalars.add(event.anchor)
             elif isinstance(event, yaml.AliasEvent) and event.anchor not in scalars:
                 raise yaml.YAMLError(f"the alias *{event.anchor} must be written out")
-        return yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
+        return yaml.load(text, loader)
+    except (yaml.YAMLError, ValueError) as error:  # the second: a date such as 2024-13-01
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise InputError(f"{path} cannot be read as YAML: {cause}. Correct it.") from error

@@ -7,12 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from fewbox.data.dataset import Dataset, Kind, Problem, Sample
-from fewbox.data.duplicates import content_key, hold_out, remove_leaks
 from fewbox.data.names import class_key, merge_names
-from fewbox.data.tags import read_tags
 from fewbox.errors import InputError
-
-__all__ = ["content_key", "hold_out", "join", "read_tags", "remove_leaks", "resolve_no_boxes", "with_classes"]
 
 MAX_EMPTY_SHARE = 0.1
 

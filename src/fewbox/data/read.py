@@ -1,6 +1,7 @@
 """Reading a data set in any format: choose the split, find the images, repair the boxes."""
 
 import gc
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,9 @@ from fewbox.data.locate import Locator
 from fewbox.data.repair import to_dataset
 from fewbox.errors import InputError
 
+log = logging.getLogger(__name__)
+
+SHOWN_PROBLEMS = 5
 STAND_INS = {"train": "trainval", "val": "test"}
 
 
@@ -32,6 +36,13 @@ def paused_collector() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def show_problems(dataset: Dataset) -> None:
+    for problem in dataset.problems[:SHOWN_PROBLEMS]:
+        log.warning("%s: %s", problem.file, problem.message)
+    if len(dataset.problems) > SHOWN_PROBLEMS:
+        log.warning("%d problems in all. `fewbox check` lists them.", len(dataset.problems))
 
 
 def splits_of(path: str | Path) -> list[str]:

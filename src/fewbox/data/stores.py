@@ -64,10 +64,6 @@ class ImageStore:
         """(count, h, w, C) blank entries, for images of that size in pixels."""
         return np.full((count, height, width, 3), PADDING_BYTE, np.uint8)
 
-    def capacity(self, labeled: Sequence[Sample]) -> int | None:
-        """How many more images can be used beside the labeled ones; None is any number."""
-        return None
-
     def draw_pose(self, sample: Sample, random: np.random.Generator) -> Pose:
         augment = self.augment
         zoom = math.exp(random.uniform(*np.log(augment.zoom)))
@@ -116,6 +112,7 @@ class FeatureStore(ImageStore):
         return np.zeros((count, height // self.cell, width // self.cell, self.encoder.channels + 1), np.int8)
 
     def capacity(self, labeled: Sequence[Sample]) -> int:
+        """How many more images the cache holds beside the labeled ones."""
         cells = np.mean(
             [np.ceil(np.divide(fitted(*self.size(s), self.image_size), self.cell)).prod() for s in labeled]
         )

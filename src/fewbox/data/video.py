@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from fewbox.errors import InputError
+from fewbox.errors import needs_extra
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 FRAME_MARK = "#frame="
@@ -35,10 +35,8 @@ def read_frame(video: str, number: int) -> Image.Image:
 
 
 def _av() -> Any:
-    try:
+    with needs_extra("video"):
         import av
-    except ImportError as error:
-        raise InputError("Reading video needs PyAV: pip install 'fewbox[video]'") from error
     return av
 
 

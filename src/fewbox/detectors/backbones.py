@@ -47,6 +47,9 @@ class Backbone(nn.Module):
         self.dropout = nn.Dropout2d(settings.dropout)
         freeze_batch_norm(self.body, self.probe)
         self.freeze(settings.frozen_stride)
+        for layer in self.body.modules() if settings.frozen_depthwise else ():
+            if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels:
+                layer.requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         """Features that `extract` made earlier may stand in for the pixels."""

@@ -53,8 +53,11 @@ class Detector(nn.Module, ABC, Generic[Outputs, Matches]):
         self.classes = classes
 
     @classmethod
-    def defaults(cls, image_size: int, box_sizes: Tensor) -> dict[str, Any]:
-        """Settings that suit the data. `box_sizes` is (N, 2), in pixels at that image size."""
+    def defaults(cls, image_size: int, box_sizes: Tensor, crowd: int) -> dict[str, Any]:
+        """Settings that suit the data. `box_sizes` is (N, 2), in pixels at that image size.
+
+        `crowd` is the number of boxes in a crowded image.
+        """
         return {}
 
     @abstractmethod

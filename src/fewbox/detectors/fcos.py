@@ -27,6 +27,8 @@ from fewbox.detectors.fcos_head import BINS, ClassProbe, FcosHead, bin_loss, exp
 from fewbox.detectors.losses import edge_uncertainty, focal_loss, npll, quality_focal_loss
 from fewbox.detectors.protocols import Opinions
 from fewbox.detectors.pyramid import FeaturePyramid
+from fewbox.detectors.regions.pooling import Cells
+from fewbox.detectors.second_look import RegionMatches, SecondLook
 from fewbox.detectors.suppression import Candidates
 from fewbox.geometry import boxes_around, centers, edge_distances, generalized_iou, iou, sides, take
 from fewbox.settings import Settings
@@ -42,6 +44,8 @@ class FcosOutputs(Batched):
     points: Tensor  # (B, P, 2) pixels
     strides: Tensor  # (B, P)
     ranges: Tensor  # (B, P, 2) pixels; where a box's farthest edge must lie for this level to learn it
+    sizes: Tensor  # (B, 2) of the images
+    cells: Cells | None  # the pyramid, for the second look
 
     @property
     def boxes(self) -> Tensor:
@@ -55,6 +59,7 @@ class FcosMatches:
     boxes: BoxBatch  # (B, P) each location's box; padding where it has none
     distances: Tensor  # (B, P, 4) to the edges of that box, in strides
     quality: Tensor  # (B, P) centerness or alignment; 0 where there is no box
+    regions: RegionMatches | None
 
 
 def centerness(distances: Tensor) -> Tensor:
@@ -79,11 +84,14 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
         self.pyramid = FeaturePyramid(backbone, fcos.strides, settings.network.width)
         self.head = FcosHead(settings.network.width, 1 if fcos.class_probe else classes.size, fcos)
         self.probe = ClassProbe(backbone.last_channels, classes.size) if fcos.class_probe else None
+        self.second_look = (
+            SecondLook(settings.network.width, fcos.strides, fcos.regions, classes) if fcos.regions else None
+        )
         self.level_scales = nn.Parameter(torch.ones(len(fcos.strides)))
         self.ranges = list(pairwise([0, *(fcos.reach * stride for stride in fcos.strides[:-1]), math.inf]))
 
     @classmethod
-    def defaults(cls, image_size: int, box_sizes: Tensor) -> dict[str, Any]:
+    def defaults(cls, image_size: int, box_sizes: Tensor, crowd: int) -> dict[str, Any]:
         """Levels are added until the bins of the last one span the image."""
         strides = [8, 16, 32] + [stride for stride in (64, 128, 256) if stride // 2 * (BINS - 1) < image_size]
         return {"network": {"vote_iou": 0.7}, "fcos": {"strides": strides, "towers": 1, "bin_weight": 0.125}}
@@ -113,6 +121,8 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
             points=grid[..., :2],
             strides=grid[..., 2],
             ranges=grid[..., 3:],
+            sizes=images.sizes,
+            cells=Cells.of(levels, self.settings.strides) if self.second_look else None,
         )
 
     def locations(self, index: int, level: Tensor) -> Tensor:
@@ -139,20 +149,24 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
         distances = (edge_distances(points, boxes.boxes) / strides[..., None]).where(
             boxes.present[..., None], 1
         )
-        quality = (
-            centerness(distances) if quality is None else quality * (boxes.scores if targets.soft else 1)
-        )
-        return FcosMatches(outputs, targets, boxes, distances, quality * boxes.present)
+        quality = (centerness(distances) if quality is None else quality) * targets.trust(boxes)
+        again = self.second_look
+        regions = again.match(self.dense(outputs), outputs.sizes, targets) if again else None
+        return FcosMatches(outputs, targets, boxes, distances, quality, regions)
 
     def losses(self, matches: FcosMatches) -> Losses:
-        return self.class_losses(matches) | self.box_losses(matches)
+        losses = self.class_losses(matches) | self.box_losses(matches)
+        if self.second_look and matches.outputs.cells and matches.regions:
+            losses |= self.second_look.losses(matches.outputs.cells, matches.regions, matches.targets)
+        return losses
 
     def box_losses(self, matches: FcosMatches) -> Losses:
         outputs, quality, positive = matches.outputs, matches.quality, matches.boxes.present
         origin = torch.zeros_like(outputs.points)
         predicted, target = boxes_around(origin, outputs.distances), boxes_around(origin, matches.distances)
         overlap = 1 - generalized_iou(predicted, target)
-        overlap = overlap + self.settings.bin_weight * bin_loss(outputs.log_bins, matches.distances).mean(-1)
+        if bin_weight := self.settings.bin_weight:
+            overlap = overlap + bin_weight * bin_loss(outputs.log_bins, matches.distances).mean(-1)
         likelihood = npll(outputs.distances, matches.distances, outputs.uncertainty, iou(predicted, target))
         weight = 2 if self.settings.assignment == "quality" else 1  # as each was published
         return {
@@ -195,6 +209,11 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
         )
 
     def candidates(self, outputs: FcosOutputs) -> Candidates:
+        if self.second_look and outputs.cells:
+            return self.second_look.revise(outputs.cells, self.dense(outputs).clipped(outputs.sizes))
+        return self.dense(outputs)
+
+    def dense(self, outputs: FcosOutputs) -> Candidates:
         scores = class_scores = self.classes.presence_logits(outputs.class_logits).sigmoid()
         if self.settings.assignment != "quality":
             scores = (class_scores * outputs.centerness_logits.sigmoid()[..., None]).sqrt()
@@ -220,4 +239,7 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
 
     def class_rows(self) -> dict[str, Sequence[Hashable]]:
         names = ["probe.weight"] if self.probe else ["head.class_output.weight", "head.class_output.bias"]
-        return dict.fromkeys(names, self.classes.logit_names)
+        again = (
+            ["second_look.class_output.weight", "second_look.class_output.bias"] if self.second_look else []
+        )
+        return dict.fromkeys(names, self.classes.logit_names) | dict.fromkeys(again, self.classes.names)

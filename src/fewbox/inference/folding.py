@@ -11,13 +11,16 @@ from fewbox.detectors.frozen_norm import ConvWithFrozenNorm
 
 @torch.no_grad()
 def folded(detector: Detector, dtype: torch.dtype) -> Detector:
-    """Under autocast to `dtype`, the copy gives the very same results."""
+    """Under autocast to `dtype`, the copy gives the same results but for rounding."""
     copy = deepcopy(detector)
     for name, module in list(copy.named_modules()):
         if isinstance(module, ConvWithFrozenNorm):
             module.conv.weight *= module.scale.view(-1, 1, 1, 1)
             module.conv.bias = nn.Parameter(module.shift)
             copy.set_submodule(name, module.conv)
+        match list(module.children()) if isinstance(module, nn.Sequential) else None:
+            case [nn.Conv2d() as conv, nn.BatchNorm2d() as norm, activation]:  # darknet's block
+                copy.set_submodule(name, nn.Sequential(nn.utils.fuse_conv_bn_eval(conv, norm), activation))
     for module in copy.modules():
         if type(module) in (nn.Conv2d, nn.Linear):
             module.to(dtype)

@@ -29,7 +29,7 @@ DEFAULT_THRESHOLD = 0.3  # where no images were held out to choose one
 class Options(TypedDict, total=False):
     tile: bool | int  # cut each image into tiles as large as the training images were, or of so many pixels
     descend: bool  # name each box by the most specific node of the class tree that is sure enough
-    wanted: Sequence[bool]  # which classes to report. With a tree, a terrier that is not wanted may be a dog
+    wanted: Sequence[bool] | None  # the classes to report. With a tree, an unwanted terrier may be a dog
 
 
 @dataclass

@@ -7,26 +7,29 @@ import torch
 
 from fewbox.data.views import Pose
 from fewbox.detectors.base import Losses
-from fewbox.methods.base import Method, Source, Stage, Step, weigh
+from fewbox.methods.base import Labelling, Method, Source, Stage, Step, weigh
 from fewbox.methods.sifting import sift
 from fewbox.methods.supervised import labeled_inputs, supervised_losses
 from fewbox.settings import Settings
 
 LEAST_SCORE = 0.02  # of a box that a labelling pass keeps for `sift`
+SECOND_GUESS_IOU = 0.4  # two pseudo boxes that overlap by more are seldom two objects
+BLEND = 0.4
 
 
 def losses_with_pseudo_boxes(step: Step) -> Losses:
-    """Pseudo boxes are learnt as true ones are."""
+    """Pseudo boxes are learnt as true ones are, each as far as its score goes."""
     images, targets = zip(*map(labeled_inputs, step.views.values()), strict=True)
     outputs = step.see(*images)
 
     pseudo = [views for source, views in step.views.items() if source != "labeled"]
-    taught = torch.cat([views.targets.boxes.taught.sum(1) for views in pseudo])
+    taught = torch.cat([(views.targets.boxes.taught * views.targets.boxes.scores).sum(1) for views in pseudo])
     step.note("pseudo_boxes", taught.sum(), torch.cat([views.readable for views in pseudo]).sum())
     losses: Losses = {}
     for source, own, wanted in zip(step.views, outputs, targets, strict=True):
         name, weight = ("", 1.0) if source == "labeled" else (source, step.settings.pseudo.class_weight)
-        losses |= weigh(step.student.losses(step.student.match(own, wanted)), weight, weight, name)
+        matches = step.student.match(own, replace(wanted, graded=True))
+        losses |= weigh(step.student.losses(matches), weight, weight, name)
     return losses
 
 
@@ -41,13 +44,14 @@ def labelling_poses(settings: Settings) -> tuple[Pose, ...]:
 
 
 def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
-    first = Stage("labels alone", 0.2, supervised_losses, contender="labels alone", takes_tags=False)
+    first = Stage("labels alone", 0.35, supervised_losses, contender="labels alone", takes_tags=False)
     all_labels = Stage(
         "all labels",
-        0.8,
+        0.65,
         supervised_losses,
         start="take the best",
         new_schedule=True,
+        blend=BLEND,
         refit=True,
         takes_tags=False,
     )
@@ -62,17 +66,20 @@ def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
     )
     round_ = Stage(
         "first round",
-        0.4,
+        0.35,
         losses_with_pseudo_boxes,
         ("labeled", "unlabeled") if "unlabeled" in sources else ("labeled",),
         start="take the teacher",
         new_schedule=True,
-        label_above=LEAST_SCORE,
-        label_poses=labelling_poses(settings),
-        sift=sift,
+        labelling=Labelling(LEAST_SCORE, labelling_poses(settings), SECOND_GUESS_IOU, sift),
+        blend=BLEND,
     )
     last = replace(
-        round_, name="second round", refit=True, instead={"labels alone": replace(all_labels, share=0.4)}
+        round_,
+        name="second round",
+        share=0.3,
+        refit=True,
+        instead={"labels alone": replace(all_labels, share=0.3)},
     )
     return [first, *tags, replace(round_, contender="all images"), last]
 
@@ -83,6 +90,7 @@ AUTO = Method(
         "batch": 6,
         "unlabeled_batch": 10,
         "tagged_batch": 10,
+        "network": {"frozen_depthwise": True},
         "augment": {"erase": 0.0},
         "fcos": {"assignment": "quality", "npll_weight": 0.0},
     },

@@ -54,6 +54,17 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Labelling:
+    """A pass in which the teacher draws boxes on many images, once."""
+
+    floor: float  # the least score of a box
+    poses: tuple[Pose, ...] = (Pose(),)  # what it sees in these is fused
+    nms_iou: float | None = None  # by default, the network's
+    # Judges all of the images together, given the labeled set's (K,) boxes per image.
+    sift: Callable[[list[Sample], np.ndarray], list[Sample]] = lambda labelled, boxes_per_image: labelled
+
+
+@dataclass(frozen=True)
 class Stage:
     name: str
     share: float  # of the run's budget
@@ -67,12 +78,9 @@ class Stage:
     lr_factor: float = 1.0
     size_factor: float = 1.0  # of the image size
 
-    # If `label_above` is set, the teacher first labels the images without boxes, once, fusing what it sees in
-    # `label_poses`. Its boxes over that score, with their scores, are the targets of those sources' views.
-    label_above: float | None = None
-    label_poses: tuple[Pose, ...] = (Pose(),)
-    sift: Callable[[list[Sample], np.ndarray], list[Sample]] = lambda labelled, boxes_per_image: labelled
+    labelling: Labelling | None = None  # comes first. Its boxes are the targets of the other sources' views
 
+    blend: float = 0  # at the end, this share of the teacher's weights is taken from the best model so far
     contender: str | None = None  # if set, the teacher is scored at the end, and kept if it is the best
     instead: dict[str, "Stage"] = field(default_factory=dict)  # what runs in its place if that contender won
     refit: bool = False  # the held-out images have done their job, and are trained on too

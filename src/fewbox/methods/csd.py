@@ -14,12 +14,11 @@ from torch import Tensor
 from fewbox.batches import Images
 from fewbox.classes.space import ClassSpace
 from fewbox.detectors.base import Loss, Losses
-from fewbox.detectors.faster_rcnn.coding import center_deltas
 from fewbox.detectors.protocols import HasPlaces, Opinions
+from fewbox.detectors.regions.coding import center_deltas
 from fewbox.geometry import area
 from fewbox.methods.base import Method, Stage, Step, weigh
-from fewbox.methods.supervised import labeled_inputs
-from fewbox.methods.tags import tag_losses
+from fewbox.methods.supervised import labeled_inputs, with_tags
 
 RISEN, FALLING = 32 / 120, 100 / 120  # shares of the run
 SHIFT_SCALE, GROWTH_SCALE = 10, 5  # of SSD's deltas
@@ -85,8 +84,7 @@ def consistency_training(step: Step) -> Losses:
     classes, boxes, count = labeled + unlabeled
     weight, count = ramp(step.progress), count.detach()
     consistency = {"class": weight * Loss(classes, count), "box": weight * Loss(boxes, count)}
-    supervised = student.losses(student.match(outputs, targets))
-    supervised |= tag_losses(step) if "tagged" in step.views else {}
+    supervised = with_tags(step, student.losses(student.match(outputs, targets)))
     return supervised | weigh(consistency, pseudo.class_weight, pseudo.box_weight, "consistency")
 
 

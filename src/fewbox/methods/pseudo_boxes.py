@@ -8,9 +8,9 @@ from torch import Tensor
 from fewbox.batches import BoxBatch, Targets, one_hot
 from fewbox.detectors.suppression import Candidates, suppress
 from fewbox.methods.base import Step
+from fewbox.settings import Settings
 
 LEAST_SCORE = 0.05  # a teacher's box with a lower class probability is background
-MOST_BOXES = 100  # per image
 SCORE_BINS = 100
 REMEMBERED_IMAGES = 500  # by the histogram that fitted thresholds come from
 # Boxes per image that are taught, and that are at least ignored, as multiples of the labeled set's.
@@ -18,9 +18,14 @@ TAUGHT_RATE, UNSURE_RATE = 0.8, 2.5
 LEAST_FITTED_THRESHOLD = 0.2  # unlabeled images may hold far fewer objects than labeled ones
 
 
+def most_boxes(settings: Settings) -> int:
+    """That a teacher draws on one image: 100, or more where the model is set up for crowds."""
+    return max(100, settings.network.max_detections // 3)
+
+
 def teacher_boxes(step: Step, candidates: Candidates) -> BoxBatch:
     """The boxes that survive NMS, on the unlabeled images that could be read."""
-    found = suppress(candidates, LEAST_SCORE, step.settings.network.nms_iou, MOST_BOXES)
+    found = suppress(candidates, LEAST_SCORE, step.settings.network.nms_iou, most_boxes(step.settings))
     return found.where(step.views["unlabeled"].readable[:, None])
 
 
@@ -77,6 +82,11 @@ def pseudo_targets(step: Step, boxes: BoxBatch) -> Targets:
     trusted = has_boxes if pseudo.ignore_unsure else readable & (step.sum_over_ranks(has_boxes.sum()) > 0)
     # A class that has no true box cannot be found by the teacher, so its absence means nothing.
     return Targets(boxes, trusted[:, None] & (step.boxes_per_image > 0), soft=pseudo.labels == "soft")
+
+
+def fully_trusted(targets: Targets) -> Targets:
+    """A pseudo box counts as much as a true one, whatever its score."""
+    return replace(targets, boxes=replace(targets.boxes, scores=torch.ones_like(targets.boxes.scores)))
 
 
 def pseudo_label(step: Step, candidates: Candidates) -> Targets:

@@ -7,9 +7,9 @@ import numpy as np
 from fewbox.boxes import pairwise_iou
 from fewbox.data.dataset import Kind, Sample
 
-# Boxes per image that are taught, and that are at least ignored, as multiples of the labeled set's.
-TAUGHT_RATE, UNSURE_RATE = 1.0, 2.0
-LEAST_TAUGHT_SCORE = 0.2  # the other images may hold far fewer objects than the labeled ones
+TAUGHT_RATE = 1.5  # boxes per image that are taught, as a multiple of the labeled set's
+LEAST_TAUGHT_SCORE = 0.1  # the other images may hold far fewer objects than the labeled ones
+CERTAIN_SCORE = 0.7  # a score is an expected fit, so from here on nearly all boxes are right
 BOXES_PER_TAG = 1.3  # assumed for a class that has no true box
 UNTAGGED_DOUBT = 0.5  # multiplies the scores of classes that a tagged image is not tagged with
 SAME_OBJECT_IOU = 0.5
@@ -38,7 +38,7 @@ def heed_tags(sample: Sample) -> Sample:
 
 
 def sift(labelled: list[Sample], boxes_per_image: np.ndarray) -> list[Sample]:
-    """Each class keeps about as many boxes per image as the labeled set has, and a band below is ignored.
+    """Each class keeps somewhat more boxes per image than the labeled set has, with the chance of each.
 
     An image that is left with no box is dropped: a teacher that finds nothing has not shown it to be empty.
     """
@@ -47,18 +47,16 @@ def sift(labelled: list[Sample], boxes_per_image: np.ndarray) -> list[Sample]:
     expected = np.maximum(boxes_per_image * len(labelled), BOXES_PER_TAG * tags)
     labels = np.concatenate([sample.labels for sample in labelled])
     scores = np.concatenate([sample.scores for sample in labelled if sample.scores is not None])
-    sure = thresholds_for_counts(labels, scores, TAUGHT_RATE * expected).clip(LEAST_TAUGHT_SCORE, 0.99)
-    unsure = np.minimum(sure, thresholds_for_counts(labels, scores, UNSURE_RATE * expected))
+    lowest = thresholds_for_counts(labels, scores, TAUGHT_RATE * expected).clip(LEAST_TAUGHT_SCORE, 0.99)
     # Nothing is known about a class that the teacher is not expected to find in these images.
     declared = None if expected.all() else frozenset(np.flatnonzero(expected).tolist())
 
     sifted = []
     for sample in labelled:
         assert sample.scores is not None
-        keep, taught = sample.scores > unsure[sample.labels], sample.scores > sure[sample.labels]
-        if taught.any() and set(sample.tags) <= set(sample.labels[taught]):
-            boxes = {name: getattr(sample, name)[keep] for name in ("boxes", "labels", "scores", "crowd")}
-            sifted.append(
-                replace(sample, kind=Kind.BOXED, **boxes, difficult=~taught[keep], declared=declared)
-            )
+        keep = sample.scores > lowest[sample.labels]
+        if keep.any() and set(sample.tags) <= set(sample.labels[keep]):
+            boxes = {name: getattr(sample, name)[keep] for name in ("boxes", "labels", "crowd", "difficult")}
+            chances = np.minimum(1, sample.scores[keep] / CERTAIN_SCORE)
+            sifted.append(replace(sample, kind=Kind.BOXED, **boxes, scores=chances, declared=declared))
     return sifted

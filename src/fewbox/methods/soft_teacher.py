@@ -3,7 +3,7 @@
 B is the number of images, and M of boxes.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,12 +14,10 @@ from fewbox.data.mixing import Warp
 from fewbox.detectors.base import Losses
 from fewbox.detectors.protocols import SamplesRegions
 from fewbox.geometry import EPSILON, sides
-from fewbox.methods.base import Method, Source, Stage, Step
-from fewbox.methods.pseudo_boxes import choose, pseudo_targets, teacher_boxes
+from fewbox.methods.base import Method, Step
+from fewbox.methods.pseudo_boxes import choose, fully_trusted, pseudo_targets, teacher_boxes
 from fewbox.methods.supervised import supervised_losses
-from fewbox.methods.unbiased_teacher import fully_trusted, teacher_and_student
-from fewbox.methods.unbiased_teacher_v2 import weighted_total
-from fewbox.settings import Settings
+from fewbox.methods.teaching import teacher_and_student, weighted_total
 
 CANDIDATE_SCORE = 0.5
 COPIES, JITTER = 10, 0.06  # of each box, and their standard deviation in sides
@@ -69,8 +67,6 @@ def soft_teaching(step: Step) -> Losses:
     return weighted_total(supervised_losses(step), unlabeled, step.settings.pseudo)
 
 
-def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
-    return teacher_and_student(settings, soft_teaching)
-
-
-SOFT_TEACHER = Method(stages, needs=SamplesRegions, defaults={"pseudo": {"box_weight": 1.0}})
+SOFT_TEACHER = Method(
+    teacher_and_student(soft_teaching), needs=SamplesRegions, defaults={"pseudo": {"box_weight": 1.0}}
+)

@@ -4,11 +4,10 @@ from collections.abc import Collection
 
 from fewbox.data.mixing import Warp
 from fewbox.detectors.base import Losses
-from fewbox.methods.base import Method, Source, Stage, Step
-from fewbox.methods.pseudo_boxes import LEAST_SCORE, choose, pseudo_targets
+from fewbox.methods.base import Labelling, Method, Source, Stage, Step
+from fewbox.methods.pseudo_boxes import LEAST_SCORE, choose, fully_trusted, pseudo_targets
 from fewbox.methods.supervised import supervised_losses
-from fewbox.methods.unbiased_teacher import fully_trusted
-from fewbox.methods.unbiased_teacher_v2 import weighted_total
+from fewbox.methods.teaching import weighted_total
 from fewbox.settings import Settings
 
 WITHIN_BOX = 0.5  # chance that the geometric change is of one box, and not of the image
@@ -33,7 +32,7 @@ def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
             ("labeled", "unlabeled"),
             start="start again",
             new_schedule=True,
-            label_above=LEAST_SCORE if pseudo.ignore_unsure else pseudo.threshold or LEAST_SCORE,
+            labelling=Labelling(LEAST_SCORE if pseudo.ignore_unsure else pseudo.threshold or LEAST_SCORE),
         ),
     ]
 

@@ -16,10 +16,9 @@ from fewbox.detectors.protocols import HasTwoHeads, Tiers
 from fewbox.detectors.suppression import gather, survivors
 from fewbox.geometry import iou, take
 from fewbox.methods.base import Method, Source, Stage, Step
-from fewbox.methods.pseudo_boxes import LEAST_SCORE, MOST_BOXES, pseudo_targets, thresholds
+from fewbox.methods.pseudo_boxes import LEAST_SCORE, fully_trusted, most_boxes, pseudo_targets, thresholds
 from fewbox.methods.supervised import labeled_inputs, with_tags
-from fewbox.methods.unbiased_teacher import fully_trusted, teacher_and_student
-from fewbox.methods.unbiased_teacher_v2 import weighted_total
+from fewbox.methods.teaching import teacher_and_student, weighted_total
 from fewbox.settings import Settings
 from fewbox.settings.two_stage import StrongWeakSettings
 
@@ -60,7 +59,7 @@ def teacher_grades(step: Step) -> GradedBoxes:
     teacher, views, settings = step.teacher, step.views["unlabeled"], step.settings
     assert isinstance(teacher, HasTwoHeads)
     strong, weak = teacher.both_heads(teacher(views.weak))
-    rows, labels = survivors(strong, LEAST_SCORE, settings.network.nms_iou, MOST_BOXES)
+    rows, labels = survivors(strong, LEAST_SCORE, settings.network.nms_iou, most_boxes(settings))
     found = gather(strong, rows, labels).where(views.readable[:, None])
     sure, lowest = thresholds(step, found)
     boxes = grade(found, iou(found.boxes, take(weak.boxes, rows)), sure, settings.strong_weak)
@@ -84,7 +83,7 @@ def mutual_learning(step: Step) -> Losses:
 def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
     if settings.faster_rcnn.heads == 1:  # as an ablation, or taken over from the model of --init
         log.warning("With one head, dirty boxes teach nothing. --faster-rcnn.heads 2 adds the weak head.")
-    planned = teacher_and_student(settings, mutual_learning)
+    planned = teacher_and_student(mutual_learning)(settings, sources)
     if settings.strong_weak.keep == "student":  # a run saves its teacher, so that ends as a copy
         planned.append(replace(planned[-1], name="keep the student", share=1e-9, lr_factor=0))
     return planned

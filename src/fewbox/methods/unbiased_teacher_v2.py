@@ -1,16 +1,15 @@
 """Unbiased Teacher v2 (Liu, Ma and Kira, 2022): pseudo boxes for classes, Listen2Student for edges."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from torch import Tensor
 
 from fewbox.detectors.base import Edges, HasUncertainEdges, Loss, Losses
 from fewbox.detectors.suppression import Candidates
-from fewbox.methods.base import Method, Source, Stage, Step, weigh
+from fewbox.methods.base import Method, Step, weigh
 from fewbox.methods.pseudo_boxes import choose, pseudo_label, teacher_boxes
-from fewbox.methods.supervised import burn_in, supervised_beside
-from fewbox.settings import Settings
+from fewbox.methods.supervised import supervised_beside
+from fewbox.methods.teaching import teacher_and_student, weighted_total
 from fewbox.settings.common import PseudoSettings
 
 
@@ -44,15 +43,6 @@ def edge_scores(candidates: Candidates) -> Tensor:
     return (candidates.class_scores * (1 - candidates.uncertainty).mean(-1, keepdim=True)).sqrt()
 
 
-def weighted_total(labeled: Losses, unlabeled: Losses, pseudo: PseudoSettings) -> Losses:
-    """labeled + λ · unlabeled for classes and for boxes; as an average, each over 1 + λ."""
-    class_weight, box_weight = pseudo.class_weight, 0 if pseudo.box_loss == "none" else pseudo.box_weight
-    classes, boxes = (1 / (1 + class_weight), 1 / (1 + box_weight)) if pseudo.total == "average" else (1, 1)
-    return weigh(labeled, classes, boxes) | weigh(
-        unlabeled, class_weight * classes, box_weight * boxes, "pseudo"
-    )
-
-
 def mutual_learning(step: Step) -> Losses:
     pseudo, student, views = step.settings.pseudo, step.student, step.views["unlabeled"]
     assert isinstance(student, HasUncertainEdges)
@@ -73,14 +63,4 @@ def mutual_learning(step: Step) -> Losses:
     return weighted_total(labeled, unlabeled, pseudo)
 
 
-def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
-    share = settings.pseudo.burn_in
-    return [
-        burn_in(share),
-        Stage(
-            "mutual learning", 1 - share, mutual_learning, ("labeled", "unlabeled"), "copy student to teacher"
-        ),
-    ]
-
-
-UNBIASED_TEACHER_V2 = Method(stages, needs=HasUncertainEdges)
+UNBIASED_TEACHER_V2 = Method(teacher_and_student(mutual_learning), needs=HasUncertainEdges)

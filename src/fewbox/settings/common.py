@@ -15,6 +15,8 @@ class NetworkSettings:
     """The backbone's first weights: `pretrained`, `random`, or a local safetensors file."""
     frozen_stride: Whole = 4
     """Backbone layers up to this stride stay as they are. 0 trains all, and 32 none."""
+    frozen_depthwise: bool = False
+    """The backbone's depthwise kernels stay as they are. On a CPU their gradients are a fifth of a step."""
     width: Count = 64
     """Channels of the feature pyramid and the head."""
     dropout: Share = 0.0
@@ -49,6 +51,8 @@ class FcosSettings:
     """Weight of a cross-entropy on the two bins around each true edge, which speeds up short runs."""
     npll_weight: Weight = 0.05
     """Weight of the loss that trains each edge's uncertainty."""
+    regions: Whole = 0
+    """If not 0, a small head looks again at so many of the best boxes, to score and place them better."""
 
     def __post_init__(self) -> None:
         first = self.strides[0] if self.strides else None

@@ -33,6 +33,12 @@ class Budget:
         left = max(0, self.seconds - self.reserve - now)
         return now + left * self.stages[index].share / sum(stage.share for stage in self.stages[index:])
 
+    def settle(self, index: int, steps: int) -> None:
+        """A stage is over. If an earlier release gave it another share, the last stage makes up for that."""
+        if self.steps:
+            self.steps[-1] = max(1, self.steps[-1] + self.steps[index] - steps)
+            self.steps[index] = steps
+
     def stage_progress(self, index: int, record: StageRecord) -> tuple[float, float]:
         """How far a stage has come, from 0 to 1, and how far its next step will take it."""
         if self.steps:

@@ -5,6 +5,7 @@ import torch
 
 from fewbox.detectors import DETECTORS
 from fewbox.detectors.backbones import is_plain_vit
+from fewbox.detectors.regions.sampling import regions_for
 from fewbox.errors import InputError
 from fewbox.hardware import Hardware
 from fewbox.methods import METHODS
@@ -105,12 +106,15 @@ def choose(given: Layer, backbone: str, inputs: Inputs, hardware: Hardware) -> S
         "time": DEFAULT_TIME,
         "backbone": backbone,
         "image_size": size,
-        "network": {"width": width},
+        "network": {"width": width, "max_detections": max(300, 3 * inputs.crowd())},
     }
-    for_detector = DETECTORS[asked.detector].defaults(size, torch.from_numpy(inputs.box_shares() * size))
+    box_sizes = torch.from_numpy(inputs.box_shares() * size)
+    for_detector = DETECTORS[asked.detector].defaults(size, box_sizes, inputs.crowd())
     batches = {"batch": 8, "unlabeled_batch": 8, "tagged_batch": 8}
     chosen = stack(chosen, batches, for_detector, METHODS[asked.method].defaults)
     chosen = stack(chosen, {"batch": max(chosen["batch"] * (2 if work >= 30 else 1), 2 * ranks.count())})
+    if asked.method == "auto":
+        chosen = stack(chosen, {"fcos": {"regions": regions_for(inputs.crowd())}})
     if frozen:
         caches = asked.method == "auto" and asked.detector == "fcos" and hardware.device.type == "cpu"
         chosen = stack(chosen, frozen_recipe(width, cached_poses(inputs, work, size) if caches else 0))

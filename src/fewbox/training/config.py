@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from fewbox.data.files import read_yaml
 from fewbox.errors import InputError
 from fewbox.outputs import write_text
 from fewbox.settings.layers import Layer, merge
@@ -16,7 +17,6 @@ from fewbox.stored import FORMATS, check_format, model_file, read_facts, to_sett
 from fewbox.training.inputs import Origin
 from fewbox.training.presets import PRESETS
 
-LARGEST_CONFIG = 2**20  # bytes
 PATH_SETTINGS = ("labeled", "unlabeled", "tagged", "val", "init", "tree", "images")
 Entry = TypeVar("Entry")
 
@@ -102,18 +102,7 @@ def only(values: Layer, wanted: Layer) -> Layer:
 
 
 def read_config(path: Path) -> Layer:
-    try:
-        if path.stat().st_size > LARGEST_CONFIG:
-            raise InputError(f"{path} is over {LARGEST_CONFIG} bytes, so it is no config.")
-        text = path.read_bytes()
-        depth = 0
-        for event in yaml.parse(text):  # stops at once where loading would take minutes
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > 3 or isinstance(event, yaml.AliasEvent):
-                raise InputError(f"{path}: a config has no aliases or deep nesting. Write each value out.")
-        layer = yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read the config {path}: {error}") from error
+    layer = read_yaml(path, yaml.SafeLoader)
     if not isinstance(layer, dict):
         raise InputError(f"{path} holds no settings. A config has lines such as `batch: 8`.")
     check_format(layer.pop("format", FORMATS["config"]), "config", path)

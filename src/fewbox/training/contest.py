@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fewbox.boxes import Detections
 from fewbox.data.dataset import Dataset, Sample
+from fewbox.data.images import UnreadableImage
 from fewbox.evaluation.intervals import compare
 from fewbox.evaluation.scores import score
 from fewbox.inference.model import Model
@@ -20,9 +21,17 @@ def predict_on(
     model: Model, samples: Sequence[Sample], threshold: float = 0
 ) -> tuple[Dataset, list[Detections]]:
     """The readable samples, and what the model finds in them."""
-    results = ranks.map_shared(
-        lambda own: list(model.stream([sample.path for sample in own], threshold)), samples
-    )
+
+    def predict(own: Sequence[Sample]) -> list[Detections | UnreadableImage]:
+        """Each image is asked only about its labellers' classes, so that to them a terrier is a dog."""
+        results: dict[str, Detections | UnreadableImage] = {}
+        for declared in {sample.declared for sample in own}:
+            wanted = None if declared is None else [at in declared for at in range(len(model.classes))]
+            paths = [sample.path for sample in own if sample.declared == declared]
+            results.update(zip(paths, model.stream(paths, threshold, wanted=wanted), strict=True))
+        return [results[sample.path] for sample in own]
+
+    results = ranks.map_shared(predict, samples)
     readable = [
         sample for sample, found in zip(samples, results, strict=True) if isinstance(found, Detections)
     ]
@@ -43,6 +52,15 @@ def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> Iterator[Non
         network.load_state_dict(own)
 
 
+def blend(share: float, inputs: Inputs, state: State) -> None:
+    """A model and the one that it went on from make different mistakes, and their mean makes fewer."""
+    if "gain" not in state.record.verdict and inputs.has_unboxed_classes():
+        return  # the best so far is the first model, which cannot find them
+    for name, tensor in state.teacher.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.lerp_(state.best[name].to(tensor), share)
+
+
 def judge(name: str, model: Model, inputs: Inputs, state: State) -> None:
     """Keep the teacher as the best model, unless an earlier one scores higher."""
     verdict = state.record.verdict
@@ -53,8 +71,6 @@ def judge(name: str, model: Model, inputs: Inputs, state: State) -> None:
         with with_weights(model.detector, state.best):
             _, rival = predict_on(model, inputs.val)
         verdict["gain"] = asdict(compare(truth, rival, found))
-        if (
-            verdict["gain"]["AP"] < 0 and not inputs.has_unboxed_classes()
-        ):  # which the first model cannot find
+        if verdict["gain"]["AP"] < 0 and not inputs.has_unboxed_classes():
             return
     verdict["kept"], state.best = name, copy_of_weights(model.detector)

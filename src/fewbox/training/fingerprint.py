@@ -39,7 +39,7 @@ def fingerprint(inputs: Inputs) -> Fingerprint:
     many = len(inputs.unlabeled) > MOST_NAMED
     return {
         "classes": {name: str(index) for index, name in enumerate(inputs.classes)},
-        "labeled images": of_samples(inputs.labeled + inputs.val if inputs.held_out else inputs.labeled),
+        "labeled images": of_samples(inputs.to_train_on(refit=True)),
         "validation images": of_samples([] if inputs.held_out else inputs.val),
         "tagged images": of_samples(inputs.tagged),
         "unlabeled images": {} if many else {path: digest(file_size(path)) for path in inputs.unlabeled},

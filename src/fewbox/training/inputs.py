@@ -10,17 +10,18 @@ import numpy as np
 
 from fewbox.classes.tree import MissingClass, Tree, fitted, tree_for
 from fewbox.data.dataset import Dataset, Kind, Problem, Sample
+from fewbox.data.duplicates import hold_out, remove_leaks
 from fewbox.data.files import read_text
 from fewbox.data.images import UnreadableImage, find_white_level, image_size, list_images
-from fewbox.data.prepare import hold_out, join, read_tags, remove_leaks, resolve_no_boxes, with_classes
-from fewbox.data.read import read_dataset, splits_of
+from fewbox.data.prepare import join, resolve_no_boxes, with_classes
+from fewbox.data.read import read_dataset, show_problems, splits_of
+from fewbox.data.tags import read_tags
 from fewbox.errors import InputError
 from fewbox.settings import Settings
 
 log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 500
-SHOWN_PROBLEMS = 5
 Item = TypeVar("Item")
 
 
@@ -44,6 +45,10 @@ class Inputs:
     tree: Any  # as a model file keeps it, or None
     origin: Origin
 
+    def to_train_on(self, refit: bool) -> list[Sample]:
+        """The labeled images; with `refit` also those that were held out, but never a `--val` set."""
+        return self.labeled + self.val if refit and self.held_out else self.labeled
+
     def boxes_per_image(self) -> np.ndarray:
         """(K,) of each class, over the images whose labellers looked for it."""
         boxes, images = np.zeros((2, len(self.classes)))
@@ -59,6 +64,10 @@ class Inputs:
     def source_size(self) -> int:
         """The usual longest side of the labeled images."""
         return int(np.median([max(sample.width, sample.height) for sample in self.labeled]))
+
+    def crowd(self) -> int:
+        """The number of boxes in a crowded labeled image."""
+        return round(np.quantile([len(sample.boxes) for sample in self.labeled], 0.95))
 
     def small_box_share(self) -> float:
         """The side of a small box of the class whose boxes are smallest, since each class counts alike."""
@@ -185,10 +194,3 @@ def paths_without_leaks(paths: list[str], val: list[Sample], kind: str) -> list[
 def without_leaks(samples: list[Sample], val: list[Sample], kind: str) -> list[Sample]:
     kept = set(paths_without_leaks([sample.path for sample in samples], val, kind))
     return [sample for sample in samples if sample.path in kept]
-
-
-def show_problems(dataset: Dataset) -> None:
-    for problem in dataset.problems[:SHOWN_PROBLEMS]:
-        log.warning("%s: %s", problem.file, problem.message)
-    if len(dataset.problems) > SHOWN_PROBLEMS:
-        log.warning("%d problems in all. `fewbox check` lists them.", len(dataset.problems))

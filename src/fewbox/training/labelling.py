@@ -11,15 +11,16 @@ from fewbox.batches import Images, to_floats
 from fewbox.boxes import Detections
 from fewbox.data.dataset import Sample
 from fewbox.data.stores import ImageStore
-from fewbox.data.views import Pose, Rendition, canvas_for
+from fewbox.data.views import Rendition, canvas_for
 from fewbox.detectors.suppression import Candidates
 from fewbox.detectors.voting import fuse
 from fewbox.inference.model import Model
+from fewbox.methods.base import Labelling
+from fewbox.methods.pseudo_boxes import LEAST_SCORE, most_boxes
 from fewbox.training import ranks
 
 CHUNK = 96  # images for each rank between looks at the clock
 BATCH = 12
-MOST_BOXES = 100  # per image
 
 
 def candidates_in_pose(
@@ -39,15 +40,17 @@ def candidates_in_pose(
 
 @torch.no_grad()
 def label_chunk(
-    model: Model, store: ImageStore, samples: Sequence[Sample], poses: Sequence[Pose], floor: float
+    model: Model, store: ImageStore, samples: Sequence[Sample], how: Labelling
 ) -> list[Detections]:
     """Each image's boxes, fused over the poses. An unreadable image has none."""
     nothing = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64), model.classes)
     results, longest = [nothing] * len(samples), model.settings.image_size
+    nms_iou = how.nms_iou or model.settings.network.nms_iou
+    limit = most_boxes(model.settings)
     order = sorted(range(len(samples)), key=lambda index: np.divide(*store.size(samples[index])))
     for start in range(0, len(order), BATCH):
         rendered = {
-            i: [store.render(samples[i].path, longest, pose) for pose in poses]
+            i: [store.render(samples[i].path, longest, pose) for pose in how.poses]
             for i in order[start : start + BATCH]
         }
         if batch := {index: list(filter(None, own)) for index, own in rendered.items() if all(own)}:
@@ -55,13 +58,11 @@ def label_chunk(
             views = [
                 candidates_in_pose(model, store, posed, sizes) for posed in zip(*batch.values(), strict=True)
             ]
-            found = fuse(views, min(floor, 0.05), model.settings.network.nms_iou, MOST_BOXES).to(
-                torch.device("cpu")
-            )
+            found = fuse(views, min(how.floor, LEAST_SCORE), nms_iou, limit).to(torch.device("cpu"))
             for row, index in enumerate(batch):
                 one = found[row]
                 every = Detections(one.boxes.numpy(), one.scores.numpy(), one.labels.numpy(), model.classes)
-                results[index] = every[(every.labels >= 0) & (every.scores > floor)]
+                results[index] = every[(every.labels >= 0) & (every.scores > how.floor)]
     return results
 
 
@@ -69,15 +70,14 @@ def label(
     model: Model,
     store: ImageStore,
     samples: Sequence[Sample],
-    poses: Sequence[Pose],
-    floor: float,
+    how: Labelling,
     enough: Callable[[], bool] = lambda: False,
 ) -> list[Detections]:
     """Label images in order until there are none left, or `enough`."""
     results: list[Detections] = []
     for start in range(0, len(samples), CHUNK * ranks.count()):
         chunk = samples[start : start + CHUNK * ranks.count()]
-        results += ranks.map_shared(lambda own: label_chunk(model, store, own, poses, floor), chunk)
+        results += ranks.map_shared(lambda own: label_chunk(model, store, own, how), chunk)
         if enough():
             break
     return results

@@ -11,7 +11,7 @@ from fewbox.methods.base import Stage
 from fewbox.settings import Settings
 from fewbox.training import ranks
 from fewbox.training.budget import Budget
-from fewbox.training.contest import judge
+from fewbox.training.contest import blend, judge
 from fewbox.training.folder import RunFolder
 from fewbox.training.loading import batches_from
 from fewbox.training.progress import Progress
@@ -47,9 +47,12 @@ class Trainer:
             if not record.stages[index].finished:
                 if cause := self.train(index, progress, stop):
                     return cause
+                if stage.blend:
+                    blend(stage.blend, self.supply.inputs, self.state)
                 if stage.contender:
                     judge(stage.contender, self.model, self.supply.inputs, self.state)
                 record.stages[index].finished = True
+            self.budget.settle(index, record.stages[index].steps)
         return None
 
     def begin(self, index: int, progress: Progress, stop: StopRequest) -> bool:
@@ -57,7 +60,7 @@ class Trainer:
         stage, state, budget, now = self.stages[index], self.state, self.budget, self.budget.now()
         ends = budget.end_of(index, now)
         allowed = self.supply.store.labelling_share * (ends - now) if budget.seconds else float("inf")
-        if stage.label_above is not None:
+        if stage.labelling:
             progress.announce("labelling")
             pseudo = self.supply.label(
                 stage, self.model, lambda share: stop.agreed() or budget.now() > now + share * allowed

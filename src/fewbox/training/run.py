@@ -9,7 +9,7 @@ from typing import Any
 
 from fewbox.boxes import Detections
 from fewbox.data.dataset import Dataset, Kind, Sample
-from fewbox.data.prepare import content_key
+from fewbox.data.duplicates import content_key
 from fewbox.evaluation.scores import score
 from fewbox.evaluation.threshold import operating_threshold
 from fewbox.hardware import Hardware, denormals_flushed
@@ -57,11 +57,8 @@ def set_up(
     hardware = Hardware.choose(asked.device, asked.precision)
     if resumes:
         refuse_changed_data(folder, inputs)
-        settings, network = asked, replace(asked.network, weights="random")  # the checkpoint has them all
-        stages, detector = (
-            plan(settings, inputs),
-            first_detector(replace(asked, network=network, init=None), inputs),
-        )
+        # The checkpoint has all of the weights.
+        settings, start = asked, replace(asked, network=replace(asked.network, weights="random"), init=None)
     else:
         if not asked.time and not asked.steps:
             log.info(
@@ -69,15 +66,15 @@ def set_up(
             )
         if not (chosen := choose_by_trial(given, inputs, hardware, stop)):
             return None
-        settings = chosen
-        stages, detector = plan(settings, inputs), first_detector(settings, inputs)
+        settings = start = chosen
 
-    trainer = assemble(settings, stages, inputs, detector, hardware, started, folder)
+    stages = plan(settings, inputs)
+    trainer = assemble(settings, stages, inputs, first_detector(start, inputs), hardware, started, folder)
     if resumes:
         trainer.state.load(folder.checkpoint)
         trainer.state.record.failures = 0
         trainer.budget.started = time.monotonic() - trainer.state.record.seconds
-    seen = inputs.labeled + inputs.val if inputs.held_out and stages[-1].refit else inputs.labeled
+    seen = inputs.to_train_on(stages[-1].refit)
     trainer.model.trained_on = sorted(
         {*inputs.origin.trained_on, *(content_key(sample.path) for sample in seen)}
     )

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fewbox.data.dataset import Kind, Sample
-from fewbox.data.stores import ImageStore
+from fewbox.data.stores import FeatureStore, ImageStore
 from fewbox.data.streams import Stream
 from fewbox.inference.model import Model
 from fewbox.methods.base import Source, Stage
@@ -28,7 +28,7 @@ class Supply:
     def images(self, source: Source, stage: Stage) -> Sequence[Sample | str]:
         inputs = self.inputs
         if source == "labeled":
-            return inputs.labeled + inputs.val if stage.refit and inputs.held_out else inputs.labeled
+            return inputs.to_train_on(stage.refit)
         return inputs.tagged if source == "tagged" else inputs.unlabeled
 
     def batch(self, source: Source) -> int:
@@ -40,12 +40,11 @@ class Supply:
         settings = replace(self.settings, image_size=size)
         for place, source in enumerate(stage.sources):
             images = self.images(source, stage)
-            if stage.label_above is not None and f"{source}/rows" in pseudo:
-                labelled = with_packed_boxes(
-                    self.pool(source, stage), pseudo[f"{source}/rows"], pseudo[f"{source}/counts"]
-                )
-                images = stage.sift(labelled, self.inputs.boxes_per_image()) or self.pool(source, stage)[:1]
-            elif source != "labeled" and self.store.capacity(self.inputs.labeled):
+            if stage.labelling and f"{source}/rows" in pseudo:
+                pool = self.pool(source, stage)
+                labelled = with_packed_boxes(pool, pseudo[f"{source}/rows"], pseudo[f"{source}/counts"])
+                images = stage.labelling.sift(labelled, self.inputs.boxes_per_image()) or pool[:1]
+            elif source != "labeled" and isinstance(self.store, FeatureStore):
                 images = self.pool(source, stage)
             key = number, place
             streams[source] = Stream(
@@ -57,7 +56,8 @@ class Supply:
         """A source's images in a random order that holds for the run, cut to as many as it can use."""
         images, settings = self.images(source, stage), self.settings
         most = settings.steps * self.batch(source) // 2 if settings.steps else MOST_LABELLED
-        if capacity := self.store.capacity(self.inputs.labeled + self.inputs.val):
+        if isinstance(self.store, FeatureStore):
+            capacity = self.store.capacity(self.inputs.labeled + self.inputs.val)
             most = min(most, capacity * len(images) // (len(self.inputs.unlabeled) + len(self.inputs.tagged)))
         order = np.random.default_rng(settings.seed).permutation(len(images))[
             : min(MOST_LABELLED, max(1, most))
@@ -69,10 +69,10 @@ class Supply:
 
     def label(self, stage: Stage, model: Model, enough: Callable[[float], bool]) -> dict[str, Tensor]:
         """Label the stage's sources in turn. `enough` is told the share of the pass that ends with each."""
-        assert stage.label_above is not None
+        assert stage.labelling
         pseudo, sources = {}, [source for source in stage.sources if source != "labeled"]
         for done, source in enumerate(sources, 1):
             pool, until = self.pool(source, stage), partial(enough, done / len(sources))
-            found = label(model, self.store, pool, stage.label_poses, stage.label_above, until)
+            found = label(model, self.store, pool, stage.labelling, until)
             pseudo[f"{source}/rows"], pseudo[f"{source}/counts"] = pack(found)
         return pseudo

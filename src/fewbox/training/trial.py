@@ -11,7 +11,7 @@ from fewbox.data.dataset import Dataset
 from fewbox.data.views import Pose
 from fewbox.evaluation.scores import score
 from fewbox.hardware import Hardware
-from fewbox.methods.base import Stage
+from fewbox.methods.base import Labelling, Stage
 from fewbox.methods.supervised import supervised_losses
 from fewbox.settings import Settings
 from fewbox.settings.layers import Layer
@@ -69,7 +69,9 @@ def try_out(settings: Settings, inputs: Inputs, hardware: Hardware, stop: StopRe
         trainer.run(progress, stop)
 
     poses = Pose(), Pose(mirrored=True), Pose(upside_down=True)
-    found = (label(trainer.model, trainer.supply.store, inputs.val, [pose], 0.01) for pose in poses)
+    found = (
+        label(trainer.model, trainer.supply.store, inputs.val, Labelling(0.01, (pose,))) for pose in poses
+    )
     scores = [score(Dataset(inputs.classes, inputs.val), each).AP for each in found]
     log.info(
         "Trial of %s: %.1f AP, %.1f mirrored, %.1f upside down.",

@@ -16,7 +16,6 @@ from fewbox.batches import Batched, BoxBatch, Images, Targets
 from fewbox.classes.space import ClassSpace
 from fewbox.detectors.backbones import create_backbone
 from fewbox.detectors.base import Detector, Edges, Loss, Losses
-from fewbox.detectors.faster_rcnn.coding import apply_edge_deltas, edge_deltas
 from fewbox.detectors.faster_rcnn.heads import (
     Cbam,
     HeadOutputs,
@@ -24,15 +23,17 @@ from fewbox.detectors.faster_rcnn.heads import (
     background_cross_entropy,
     softmax_focal_loss,
 )
-from fewbox.detectors.faster_rcnn.pooling import Cells, level_for, roi_align
 from fewbox.detectors.faster_rcnn.proposals import AnchorMatches, ProposalNetwork
-from fewbox.detectors.faster_rcnn.sampling import assign, draw
 from fewbox.detectors.losses import npll
 from fewbox.detectors.protocols import Opinions, Tiers
 from fewbox.detectors.pyramid import FeaturePyramid
+from fewbox.detectors.regions.coding import apply_edge_deltas, edge_deltas
+from fewbox.detectors.regions.pooling import Cells, level_for, roi_align
+from fewbox.detectors.regions.sampling import assign, draw, regions_for
 from fewbox.detectors.suppression import Candidates
 from fewbox.geometry import area, iou, take
 from fewbox.settings import Settings
+from fewbox.settings.two_stage import FasterRcnnSettings
 
 FOREGROUND_IOU = 0.5
 COARSEST_POOLED = 32  # stride; coarser levels are subsampled from it, and only propose
@@ -85,7 +86,7 @@ class FasterRcnn(Detector[RcnnOutputs, RcnnMatches]):
         self.reporting = 0 if own.predict_with == "strong" else own.heads - 1
 
     @classmethod
-    def defaults(cls, image_size: int, box_sizes: Tensor) -> dict[str, Any]:
+    def defaults(cls, image_size: int, box_sizes: Tensor, crowd: int) -> dict[str, Any]:
         """The anchors span the sizes and shapes of the boxes."""
         width, height = box_sizes.double().clamp(min=1).T.log2()
         small, large = (2 ** (width + height).div(2).quantile(share).item() for share in (0.1, 0.95))
@@ -95,7 +96,9 @@ class FasterRcnn(Detector[RcnnOutputs, RcnnMatches]):
         ratios = {round(2 * (height - width).quantile(share).item()) / 2 for share in RATIO_QUANTILES}
         anchors = {"anchor_size": size, "anchor_ratios": [round(2**ratio, 4) for ratio in sorted(ratios)]}
         own = {"finest_stride": finest, "levels": min(levels, 8)} | anchors
-        return {"faster_rcnn": own, "network": {"nms_iou": 0.5}}
+        if (proposals := regions_for(crowd)) > FasterRcnnSettings.proposals:
+            own |= {"candidates": 2 * proposals, "proposals": proposals, "regions": proposals // 2}
+        return {"faster_rcnn": own, "network": {"nms_iou": 0.5, "vote_iou": 0.6}}
 
     def forward(self, images: Images) -> RcnnOutputs:
         levels = self.pyramid(self.backbone(images.pixels))
@@ -158,7 +161,9 @@ class FasterRcnn(Detector[RcnnOutputs, RcnnMatches]):
         as_object = softmax_focal_loss(as_class - F.logsigmoid(outputs.object_logits), gamma)
         log_classes = self.classes.log_probabilities(outputs.class_logits)
         as_nothing = background_cross_entropy(outputs.object_logits, log_classes, matches.targets.negatives)
-        share = boxes.present * (iou(matches.regions, boxes.boxes) if matches.targets.soft else 1.0)
+        share = matches.targets.trust(boxes) * (
+            iou(matches.regions, boxes.boxes) if matches.targets.soft else 1.0
+        )
         each = share * as_object + (1 - share) * softmax_focal_loss(as_nothing, gamma)
         return Loss((each * head.class_weights).sum(), head.class_weights.sum())
 

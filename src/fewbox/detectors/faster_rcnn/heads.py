@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fewbox.batches import Batched
 from fewbox.classes.space import ClassSpace
-from fewbox.detectors.faster_rcnn.pooling import BINS
 from fewbox.detectors.losses import edge_uncertainty
+from fewbox.detectors.regions.pooling import BINS
 
 CBAM_REDUCTION = 16
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from fewbox.batches import Targets
 from fewbox.detectors.base import Loss, Losses
-from fewbox.detectors.faster_rcnn.coding import apply_center_deltas, center_deltas
-from fewbox.detectors.faster_rcnn.pooling import Cells, neighbourhoods
-from fewbox.detectors.faster_rcnn.sampling import assign, draw
+from fewbox.detectors.regions.coding import apply_center_deltas, center_deltas
+from fewbox.detectors.regions.pooling import Cells, neighbourhoods
+from fewbox.detectors.regions.sampling import assign, draw
 from fewbox.detectors.suppression import greedy_nms
 from fewbox.geometry import boxes_around, clip, sides, take
 from fewbox.settings.two_stage import FasterRcnnSettings

@@ -70,7 +70,7 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
             self.output.bias.zero_().view(len(self.priors), -1)[:, 4] = math.log(OBJECT_PRIOR)
 
     @classmethod
-    def defaults(cls, image_size: int, box_sizes: Tensor) -> dict[str, Any]:
+    def defaults(cls, image_size: int, box_sizes: Tensor, crowd: int) -> dict[str, Any]:
         """Priors that fit the boxes, and cells that are smaller than most of them."""
         priors = cluster(box_sizes.clamp(min=1).numpy(), PRIORS)
         small_box = float(box_sizes.prod(1).sqrt().quantile(0.25))
@@ -115,7 +115,7 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
         inside |= region.holds_center(predictors, truth.boxes, own.stride)
         spared = ((near | (inside & truth.ignored[:, None])) & truth.present[:, None]).any(-1)
         background = (~boxes.present & ~spared) * self.known_absent(outputs.class_logits, targets.negatives)
-        return YoloMatches(outputs, boxes, boxes.present.float() * quality, background)
+        return YoloMatches(outputs, boxes, targets.trust(boxes) * quality, background)
 
     def known_absent(self, logits: Tensor, negatives: Tensor) -> Tensor:
         """(B, P) the chance that what a predictor sees is of a class that the labellers looked for.

@@ -25,6 +25,11 @@ class Roles(Batched):
     negative: Tensor
 
 
+def regions_for(crowd: int) -> int:
+    """How many regions of an image are looked at, where a crowded image has so many objects."""
+    return min(max(100, 5 * crowd), 2000)
+
+
 def assign(places: Tensor, targets: Targets, low: float, high: float, rescue: bool = False) -> Roles:
     """Positive from IoU `high` on, negative under `low`. With `rescue`, so is each box's best place."""
     # Image by image, since (B, M, N) is gigabytes for the anchors of large images.
