@@ -13,7 +13,7 @@ test: .venv/.dev
 	$(BIN)/pytest
 
 # One row: make bench ROW=fcos
-bench: .venv/.dev
+bench: .venv/.dev .peers/python
 	$(BIN)/python benchmarks/speed.py $(ROW)
 
 $(BIN)/python:
@@ -26,3 +26,11 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@
+
+.peers/python:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet pycocotools supervision "opencv-python<5" || (rm -r $@ && false)
+
+# MMDetection's compiled operators are not on PyPI.
+.peers/mmdet:
+	micromamba create -y -p $(CURDIR)/$@ -c conda-forge python=3.11 mmdet "mmcv=2.2.0=cpu*"

@@ -6,9 +6,12 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 DATA = Path(os.environ.get("FEWBOX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+PEERS = Path(__file__).parents[1] / ".peers"  # the Makefile installs them
+PEER_PYTHON, MMDET_PYTHON = (PEERS / name / "bin" / "python" for name in ("python", "mmdet"))
 FEWBOX = [sys.executable, "-m", "fewbox"]
 # For each data set: what is trained on, and the flags of `eval` for images that no run sees.
 DATA_SETS = {
@@ -57,5 +60,5 @@ def metrics(run):
 
 
 def print_table(header, rows):
-    for cells in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, cells)) + " |")
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -21,7 +21,7 @@ from fewbox.data.prepare import with_classes
 from fewbox.data.read import read_dataset
 from fewbox.data.stores import ImageStore
 from fewbox.data.streams import Stream
-from fewbox.detectors.faster_rcnn.coding import apply_edge_deltas
+from fewbox.detectors.regions.coding import apply_edge_deltas
 from fewbox.geometry import iou, take
 from fewbox.hardware import Hardware
 from fewbox.inference.model import Model

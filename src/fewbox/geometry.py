@@ -53,6 +53,11 @@ def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
     return torch.minimum(boxes.clamp(min=0), sizes.repeat(1, 2)[:, None])
 
 
+def planar(boxes: Tensor) -> Tensor:
+    """The same boxes with each coordinate in one run of memory, so that work on all pairs vectorises."""
+    return boxes.movedim(-1, 0).contiguous().movedim(0, -1)
+
+
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick from (B, M, ...) values by a (B, N) index, image by image."""
     return values[torch.arange(index.shape[0], device=index.device)[:, None], index]

@@ -46,9 +46,8 @@ class Hardware:
 
     @property
     def loaders(self) -> int:
-        """Threads that decode images. On a CPU they take their time from the network."""
-        cores = torch.get_num_threads()
-        return max(1, cores // 4) if self.device.type == "cpu" else min(8, max(2, cores))
+        """Threads that decode images."""
+        return min(8, max(1 if self.device.type == "cpu" else 2, torch.get_num_threads()))
 
     @property
     def batch_pixels(self) -> int:

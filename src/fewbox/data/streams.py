@@ -1,9 +1,11 @@
 """Endless streams of batches. A batch depends only on the seed, the stage and the step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ LEAST_VISIBLE = 0.25  # a box with less of its area left after a crop is ignored
 # A size that changes on every step takes seven even places in its range in turn, from the middle outwards.
 # Each new shape costs new kernels, and so even a few steps are centred on the image size.
 SIZE_ORDER = (3, 2, 4, 1, 5, 0, 6)
+Mapper = Callable[..., Iterable[Any]]  # `map`, or that of a pool of threads
 
 
 class Stream:
@@ -69,7 +72,9 @@ class Stream:
             place = np.random.default_rng([*self.key[:-1], step // every]).random()
         return max(1, round(size * (low + (high - low) * place) / SIZE_MULTIPLE)) * SIZE_MULTIPLE
 
-    def views(self, step: int, slots: range | None = None, longest: int | None = None) -> Views:
+    def views(
+        self, step: int, slots: range | None = None, longest: int | None = None, each: Mapper = map
+    ) -> Views:
         """The batch of a step, or some slots of it, with its pixels still in bytes."""
         samples = self.group(step // GROUPED_BATCHES)[step % GROUPED_BATCHES]
         longest = longest or self.longest(step)
@@ -77,14 +82,14 @@ class Stream:
         slots = range(self.batch) if slots is None else slots
 
         canvases = self.store.canvases(len(slots), width, height)
+        randoms = [self.random(2, step, slot) for slot in slots]
+        seeds = [int(random.integers(2**62)) for random in randoms]
+        firsts = [samples[slot] for slot in slots]
+        tables, sizes, sources = zip(
+            *each(self.compose, canvases, firsts, repeat(longest), randoms), strict=True
+        )
         negatives, tags = np.zeros((2, len(slots), self.classes), bool)
-        tables, sizes, seeds = [], [], []
-        for row, slot in enumerate(slots):
-            random = self.random(2, step, slot)
-            seeds.append(int(random.integers(2**62)))
-            table, size, shown = self.compose(canvases[row], samples[slot], longest, random)
-            tables.append(table)
-            sizes.append(size)
+        for row, shown in enumerate(sources):
             tags[row, [tag for sample in shown for tag in sample.tags]] = True
             negatives[row] = bool(shown) and np.all([self.looked_for(sample) for sample in shown], 0)
 
@@ -106,9 +111,8 @@ class Stream:
         """Fill a canvas with one image or a mosaic. Gives its boxes, the size used, and the images shown."""
         height, width, _ = canvas.shape
         samples, windows = [first], [np.array([0, 0, width, height])]
-        if (
-            first.kind != Kind.TAGGED and random.random() < self.settings.augment.mosaic
-        ):  # a crop may lose a tag
+        # A crop may lose what a tag speaks of.
+        if first.kind != Kind.TAGGED and random.random() < self.settings.augment.mosaic:
             samples += [self.sample(index) for index in random.integers(len(self.samples), size=3)]
             windows = mosaic_windows(width, height, random)
         tables, used, shown = [np.zeros((0, 7))], np.zeros(2, int), []
@@ -136,7 +140,7 @@ class Stream:
         return np.isin(np.arange(self.classes), list(sample.declared))
 
 
-def box_batch(tables: list[np.ndarray]) -> BoxBatch:
+def box_batch(tables: Sequence[np.ndarray]) -> BoxBatch:
     """From each image's rows of box, label, score and whether it is ignored."""
     padded = np.zeros((len(tables), max(1, *map(len, tables)), 7), np.float32)
     padded[..., 4] = -1

@@ -18,8 +18,8 @@ from fewbox.classes.space import ClassSpace
 from fewbox.detectors.assignment import (
     assign_by_quality,
     assign_by_range,
+    holds,
     near_center,
-    nearest_and_farthest_edge,
 )
 from fewbox.detectors.backbones import create_backbone
 from fewbox.detectors.base import Detector, Edges, Loss, Losses
@@ -195,11 +195,9 @@ class Fcos(Detector[FcosOutputs, FcosMatches]):
         # Inside an ignored box its class is unknown; inside any box, so are the kinds of its class.
         certain, maybe = self.classes.implications(truth.labels)
         doubtful = maybe & (truth.ignored[..., None] | ~certain)  # (B, M, K)
-        inside = nearest_and_farthest_edge(matches.outputs.points, truth.boxes)[0] > 0
-        in_doubt = (inside.float() @ doubtful.float()) > 0
-        looked_for = (
-            matches.targets.negatives[:, None] | matches.boxes.present[..., None]
-        )  # an object has one class
+        in_doubt = (holds(truth.boxes, matches.outputs.points).float().mT @ doubtful.float()) > 0
+        # An object has one class, so the others are absent from it whether or not anyone looked for them.
+        looked_for = matches.targets.negatives[:, None] | matches.boxes.present[..., None]
         return present, present | (looked_for & ~possible & ~in_doubt)
 
     def edges(self, matches: FcosMatches) -> Edges:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewbox.batches import Batched, BoxBatch, Targets
-from fewbox.geometry import EPSILON, area, intersection
+from fewbox.geometry import EPSILON, area, intersection, planar
 
 POSITIVE_SHARE = 0.25  # of a sample, at most
 INSIDE_IGNORED = 0.5  # a place with this share of its area in an ignored box is not background
@@ -41,7 +41,7 @@ def assign(places: Tensor, targets: Targets, low: float, high: float, rescue: bo
 def assign_in_image(
     places: Tensor, truth: BoxBatch, low: float, high: float, rescue: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    places = places.T.contiguous().T  # each coordinate in one run of memory, which vectorises
+    places = planar(places)
     own, shared = area(places), intersection(truth.boxes[:, None], places)  # (N,) and (M, N)
     overlaps = shared / (area(truth.boxes)[:, None] + EPSILON + own - shared)
     ignored = (truth.present & truth.ignored)[:, None]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fewbox.batches import Batched, BoxBatch, Images, Targets
 from fewbox.classes.space import ClassSpace
 from fewbox.data.anchors import cluster
-from fewbox.detectors.assignment import nearest_and_farthest_edge
+from fewbox.detectors.assignment import holds
 from fewbox.detectors.backbones import Backbone, create_backbone
 from fewbox.detectors.base import Detector, Loss, Losses
 from fewbox.detectors.darknet import DARKNET19, Darknet, darknet19
@@ -24,7 +24,7 @@ from fewbox.detectors.suppression import Candidates
 from fewbox.detectors.yolov2 import region
 from fewbox.detectors.yolov2.neck import Neck
 from fewbox.errors import InputError
-from fewbox.geometry import centers, iou, sides, take
+from fewbox.geometry import centers, iou, planar, sides, take
 from fewbox.settings import Settings
 
 PRIORS = 5
@@ -110,8 +110,8 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
         boxes = truth.take(index).where(index >= 0)
         quality = iou(predicted, boxes.boxes) if own.rescore or targets.soft else 1.0
 
-        near = iou(predicted[:, :, None], truth.boxes[:, None]) > own.ignore_iou
-        inside = nearest_and_farthest_edge(predictors.points, truth.boxes)[0] > 0
+        near = iou(truth.boxes[:, :, None], planar(predicted)[:, None]).mT > own.ignore_iou
+        inside = holds(truth.boxes, predictors.points).mT
         inside |= region.holds_center(predictors, truth.boxes, own.stride)
         spared = ((near | (inside & truth.ignored[:, None])) & truth.present[:, None]).any(-1)
         background = (~boxes.present & ~spared) * self.known_absent(outputs.class_logits, targets.negatives)
