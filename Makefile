@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test test-oldest bench
 
 demo: .venv/.demo
 	$(BIN)/fewbox demo --overwrite
@@ -11,6 +11,12 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+# The tests, with each dependency at its lower bound.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet -e ".[dev]" $(shell sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[a-z]*>=[0-9.]*"' | tr '>' =)
+	.venv-oldest/bin/pytest
 
 # One row: make bench ROW=fcos
 bench: .venv/.dev .peers/python

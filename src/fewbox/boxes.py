@@ -32,13 +32,12 @@ def area(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
-def pairwise_intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """(N, 4) and (M, 4) boxes give the (N, M) areas that they share."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    return sides.clip(min=0).prod(-1)
+def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The area that (..., 4) boxes share. Leading dimensions broadcast: `a[:, None]` gives all pairs."""
+    sides = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(min=0)
+    return sides[..., 0] * sides[..., 1]
 
 
-def pairwise_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """(N, 4) and (M, 4) boxes give their (N, M) intersections over unions."""
-    shared = pairwise_intersection(a, b)
-    return shared / np.maximum(area(a)[:, None] + area(b) - shared, 1e-9)
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    shared = intersection(a, b)
+    return shared / np.maximum(area(a) + area(b) - shared, 1e-9)

@@ -95,10 +95,13 @@ def denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-def tune_cpu() -> None:
-    # Scale jitter needs more kernels than oneDNN keeps by default, so each would be compiled again and again.
+def keep_more_kernels() -> None:
+    """Scale jitter needs more than the 1,024 that oneDNN keeps. Each takes up to 0.7 MB."""
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(capacity, "8192")
+        os.environ.setdefault(capacity, "4096")
+
+
+def tune_cpu() -> None:
     if platform.libc_ver()[0] == "glibc":  # keep freed tensors, instead of faulting their pages in again
         trim_threshold, most_mappings = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

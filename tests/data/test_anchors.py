@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fewbox
-from fewbox.boxes import pairwise_iou
+from fewbox.boxes import iou
 from fewbox.data.anchors import centered_iou, cluster, mean_iou
 from fewbox.errors import InputError
 
@@ -13,7 +13,7 @@ sizes = st.lists(st.tuples(st.integers(1, 500), st.integers(1, 500)), min_size=1
 
 @given(sizes, sizes)
 def test_centered_iou_is_that_of_boxes_with_one_centre(boxes, priors):
-    expected = pairwise_iou(np.hstack([-priors, priors]), np.hstack([-boxes, boxes]))
+    expected = iou(np.hstack([-priors, priors])[:, None], np.hstack([-boxes, boxes]))
     np.testing.assert_allclose(centered_iou(boxes, priors), expected)
 
 

@@ -12,7 +12,7 @@ from fewbox.methods.sifting import sift, thresholds_for_counts
 from fewbox.methods.tags import tag_losses
 from fewbox.settings import Settings
 from fewbox.training.contest import blend
-from fewbox.training.state import Record
+from fewbox.training.state import Record, StageRecord
 from fewbox.training.trial import Result, harmless_flips
 
 HERE, THERE, FAR = [0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50]
@@ -78,15 +78,17 @@ def test_the_last_stage_drops_the_unlabeled_images_if_they_lost():
 
 
 @pytest.mark.parametrize(
-    ("unboxed", "verdict", "expected"), [(False, {}, 7), (True, {}, 5), (True, {"gain": {}}, 7)]
+    ("unboxed", "verdict", "steps", "expected"),
+    [(False, {}, 900, 7), (False, {}, 25, 6), (True, {}, 900, 5), (True, {"gain": {}}, 900, 7)],
 )
-def test_the_teacher_is_blended_with_the_best_model_that_knows_its_classes(unboxed, verdict, expected):
+def test_the_teacher_is_blended_with_a_best_model_that_has_learnt_all_classes(
+    unboxed, verdict, steps, expected
+):
     teacher = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
     teacher.weight.fill_(5)
-    state = SimpleNamespace(
-        teacher=teacher, best={"weight": torch.tensor([[10.0]])}, record=Record(verdict=verdict)
-    )
-    blend(0.4, SimpleNamespace(has_unboxed_classes=lambda: unboxed), state)
+    record = Record(stages=[StageRecord("first", 0, 0, steps)], verdict=verdict)
+    state = SimpleNamespace(teacher=teacher, best={"weight": torch.tensor([[10.0]])}, record=record)
+    blend(0.4, 5, SimpleNamespace(has_unboxed_classes=lambda: unboxed, labeled=range(10)), state)
     assert teacher.weight.item() == expected
 
 

@@ -106,6 +106,8 @@ def test_the_control_run_uses_no_unlabeled_image(shapes, tiny, tmp_path):
     run = fewbox.train(labeled=shapes, unlabeled="none", out=tmp_path, steps=4, **tiny)
     assert run.metrics["images"]["unlabeled"] == 0
     assert [stage["name"] for stage in run.metrics["stages"]] == ["labels alone", "all labels"]
+    (tmp_path / "plain.txt").touch()
+    assert len({file.stat().st_mode for file in tmp_path.glob("[!.]*")}) == 1  # as readable as any other file
 
 
 def test_a_frozen_vit_trains_on_the_features_that_it_later_predicts_from(shapes, tiny, tmp_path):

@@ -151,9 +151,7 @@ def _of_folder(root: Path) -> Layout | None:
     else:
         return None
     for name, files in found.items():
-        if layout and (
-            passed := sorted(set(files) - set(layout.files)) if name != "yolo" or format != name else []
-        ):
+        if layout and not name == format == "yolo" and (passed := sorted(set(files) - set(layout.files))):
             message = f"{len(passed)} {name} file(s) were passed over. To read them, give their own path."
             layout.problems.append(Problem(passed[0], message))
     return layout

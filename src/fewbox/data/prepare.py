@@ -88,11 +88,8 @@ def with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
 def _relabel(sample: Sample, new: np.ndarray, declared: frozenset[int] | None) -> Sample:
     if not sample.is_annotated:
         tags = tuple(int(new[tag]) for tag in sample.tags if new[tag] >= 0)
-        return (
-            replace(sample, kind=Kind.TAGGED if tags else Kind.UNLABELED, tags=tags)
-            if sample.tags
-            else sample
-        )
+        kind = Kind.TAGGED if tags else Kind.UNLABELED
+        return replace(sample, kind=kind, tags=tags) if sample.tags else sample
     sample = replace(sample, labels=new[sample.labels], declared=declared)
     if (keep := sample.labels >= 0).all():
         return sample

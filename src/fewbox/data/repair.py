@@ -186,11 +186,7 @@ def _clean_boxes(
     sizes[sizes <= 0] = np.inf
     swapped, outside, hollow = np.zeros((3, len(boxes)), bool)
     for axis in (0, 1):
-        low, high, size = (
-            boxes["corners"][:, axis],
-            boxes["corners"][:, axis + 2],
-            sizes[axis, boxes["image"]],
-        )
+        (low, high), size = boxes["corners"][:, axis::2].T, sizes[axis, boxes["image"]]
         backward = low > high
         low[backward], high[backward] = high[backward], low[backward]
         swapped |= backward

@@ -59,11 +59,8 @@ class Stream:
 
     def longest(self, step: int) -> int:
         """The size of a step, on which all streams of a stage agree. One size a batch needs no padding."""
-        size, (low, high), every = (
-            self.settings.image_size,
-            self.settings.augment.scale,
-            self.settings.augment.scale_every,
-        )
+        size, augment = self.settings.image_size, self.settings.augment
+        (low, high), every = augment.scale, augment.scale_every
         if low == high:
             return round(size * low)
         if every == 1:

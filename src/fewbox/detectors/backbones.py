@@ -33,11 +33,8 @@ class Backbone(nn.Module):
         self.plain = isinstance(self.body, LastLayers)
         if self.plain:
             self.last_channels = self.body.vit.embed_dim  # of the last layer, with which the last map ends
-            self.strides, self.used, self.channels = (
-                [PLAIN_STRIDE],
-                [0],
-                [self.body.layers * self.last_channels],
-            )
+            self.strides, self.used = [PLAIN_STRIDE], [0]
+            self.channels = [self.body.layers * self.last_channels]
         else:
             last_at = {stride: index for index, stride in enumerate(self.body.feature_info.reduction())}
             self.strides, self.used = list(last_at), list(last_at.values())

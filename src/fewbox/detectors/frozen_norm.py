@@ -47,7 +47,6 @@ def freeze_batch_norm(model: nn.Module, run: Callable[[], object]) -> None:
 
     for norm, conv in pairs.items():
         model.set_submodule(names[conv], ConvWithFrozenNorm(conv, norm))
-        model.set_submodule(
-            names[norm], getattr(norm, "act", nn.Identity())
-        )  # timm's norms hold the activation
+        activation = getattr(norm, "act", nn.Identity())  # timm's norms hold theirs
+        model.set_submodule(names[norm], activation)
     freeze_batch_norm_2d(model)  # those that follow no convolution

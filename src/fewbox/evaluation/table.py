@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from fewbox.boxes import Detections, area
+from fewbox.boxes import Detections, area, intersection, iou
 from fewbox.data.dataset import NO_BOXES, NO_FLAGS, NO_LABELS, Dataset
 
 
@@ -83,18 +83,7 @@ def tabulate(truth: Dataset, found: Sequence[Detections]) -> Table:
 
 def coverage(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
     """(N,) the share of each box that lies inside the region of the same row."""
-    return _intersection(boxes, regions) / np.maximum(area(boxes), 1e-9)
-
-
-def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """(N,) the intersection over union of the two boxes of each row."""
-    shared = _intersection(a, b)
-    return shared / np.maximum(area(a) + area(b) - shared, 1e-9)
-
-
-def _intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    sides = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(min=0)
-    return sides[:, 0] * sides[:, 1]
+    return intersection(boxes, regions) / np.maximum(area(boxes), 1e-9)
 
 
 def nearest(

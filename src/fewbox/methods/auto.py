@@ -59,11 +59,7 @@ def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
         return [first, all_labels]
 
     # Tags must be learnt before they can guide a labelling pass.
-    tags = (
-        [Stage("tags", 0.1, supervised_losses, start="take the teacher", new_schedule=True)]
-        if "tagged" in sources
-        else []
-    )
+    tags = Stage("tags", 0.1, supervised_losses, start="take the teacher", new_schedule=True)
     round_ = Stage(
         "first round",
         0.35,
@@ -81,7 +77,8 @@ def stages(settings: Settings, sources: Collection[Source]) -> list[Stage]:
         refit=True,
         instead={"labels alone": replace(all_labels, share=0.3)},
     )
-    return [first, *tags, replace(round_, contender="all images"), last]
+    rounds = [replace(round_, contender="all images"), last]
+    return [first, tags, *rounds] if "tagged" in sources else [first, *rounds]
 
 
 AUTO = Method(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbox.boxes import pairwise_iou
+from fewbox.boxes import iou
 from fewbox.data.dataset import Kind, Sample
 
 TAUGHT_RATE = 1.5  # boxes per image that are taught, as a multiple of the labeled set's
@@ -31,7 +31,7 @@ def heed_tags(sample: Sample) -> Sample:
     is_tagged = np.isin(sample.labels, sample.tags)
     scores = np.where(is_tagged, sample.scores, UNTAGGED_DOUBT * sample.scores)
     best = [np.argmax(scores * (sample.labels == tag)) for tag in sample.tags if tag in sample.labels]
-    on_best = pairwise_iou(sample.boxes, sample.boxes[best]).max(1, initial=0) > SAME_OBJECT_IOU
+    on_best = iou(sample.boxes[:, None], sample.boxes[best]).max(1, initial=0) > SAME_OBJECT_IOU
     scores[on_best & ~is_tagged] = 0
     scores[best] = 1
     return replace(sample, scores=scores)

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from fewbox.boxes import Detections, area, pairwise_intersection
+from fewbox.boxes import Detections, area, intersection
 
 SMALLEST_DRAWING = 512  # px on the longest side: below this there is no room for text
 CAPTION_SHARE = 0.08  # of the longest side squared: more captions would hide the image
@@ -79,7 +79,7 @@ def _free_place(
     corners = np.array([(left, y) for y in (top - size[1], top, bottom - size[1], bottom)])
     corners = np.minimum(corners, canvas - size).clip(min=0)
     places = np.c_[corners, corners + size]
-    return next(iter(places[~pairwise_intersection(places, taken).any(1)]), None)
+    return next(iter(places[~intersection(places[:, None], taken).any(1)]), None)
 
 
 def _letters(text: str) -> frozenset[str]:

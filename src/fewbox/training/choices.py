@@ -62,9 +62,8 @@ def candidates(given: Layer, hardware: Hardware) -> list[str]:
     asked, (_, trained, frozen, _) = to_settings(given, "Settings"), network_for(given, hardware)
     if "backbone" in given:
         return [asked.backbone]
-    return (
-        [trained, frozen] if asked.detector == "fcos" and asked.network.weights == "pretrained" else [trained]
-    )
+    may_freeze = asked.detector == "fcos" and asked.network.weights == "pretrained"
+    return [trained, frozen] if may_freeze else [trained]
 
 
 def choose_image_size(inputs: Inputs, work: float, frozen: bool) -> int:

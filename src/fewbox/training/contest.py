@@ -16,6 +16,8 @@ from fewbox.training import ranks
 from fewbox.training.inputs import Inputs
 from fewbox.training.state import State
 
+LEARNT_AFTER = 25  # passes over the labeled images
+
 
 def predict_on(
     model: Model, samples: Sequence[Sample], threshold: float = 0
@@ -52,13 +54,17 @@ def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> Iterator[Non
         network.load_state_dict(own)
 
 
-def blend(share: float, inputs: Inputs, state: State) -> None:
-    """A model and the one that it went on from make different mistakes, and their mean makes fewer."""
+def blend(share: float, batch: int, inputs: Inputs, state: State) -> None:
+    """A model and the one that it went on from make different mistakes, and their mean makes fewer.
+
+    That holds if the earlier one had learnt its labels. With many labels it is merely less trained.
+    """
     if "gain" not in state.record.verdict and inputs.has_unboxed_classes():
         return  # the best so far is the first model, which cannot find them
+    passes = state.record.stages[0].steps * batch / len(inputs.labeled)
     for name, tensor in state.teacher.state_dict().items():
         if tensor.is_floating_point():
-            tensor.lerp_(state.best[name].to(tensor), share)
+            tensor.lerp_(state.best[name].to(tensor), share * min(1, passes / LEARNT_AFTER))
 
 
 def judge(name: str, model: Model, inputs: Inputs, state: State) -> None:

@@ -108,12 +108,9 @@ def as_whole_image_boxes(dataset: Dataset) -> Dataset:
 
 def gather_inputs(settings: Settings, origin: Origin) -> Inputs:
     sets = [read_labels(settings, path, "train", settings.split) for path in settings.labeled]
-    tags = (
-        [read_tags(settings.tagged, images=Path(settings.images) if settings.images else None)]
-        if settings.tagged
-        else []
-    )
-    everything = join(sets + tags)
+    if settings.tagged:
+        sets.append(read_tags(settings.tagged, images=Path(settings.images) if settings.images else None))
+    everything = join(sets)
     show_problems(everything)
     tree = class_tree(settings, origin, everything.classes)
 

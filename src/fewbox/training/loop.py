@@ -48,7 +48,7 @@ class Trainer:
                 if cause := self.train(index, progress, stop):
                     return cause
                 if stage.blend:
-                    blend(stage.blend, self.supply.inputs, self.state)
+                    blend(stage.blend, self.settings.batch, self.supply.inputs, self.state)
                 if stage.contender:
                     judge(stage.contender, self.model, self.supply.inputs, self.state)
                 record.stages[index].finished = True

@@ -12,7 +12,7 @@ from fewbox.data.dataset import Dataset, Kind, Sample
 from fewbox.data.duplicates import content_key
 from fewbox.evaluation.scores import score
 from fewbox.evaluation.threshold import operating_threshold
-from fewbox.hardware import Hardware, denormals_flushed
+from fewbox.hardware import Hardware, denormals_flushed, keep_more_kernels
 from fewbox.inference.model import Model
 from fewbox.outputs import write_text
 from fewbox.settings.layers import Layer
@@ -55,6 +55,8 @@ def set_up(
     """None if it is stopped during its trial."""
     asked = to_settings(given, "Settings")
     hardware = Hardware.choose(asked.device, asked.precision)
+    if len(set(asked.augment.scale)) > 1:
+        keep_more_kernels()
     if resumes:
         refuse_changed_data(folder, inputs)
         # The checkpoint has all of the weights.

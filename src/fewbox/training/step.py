@@ -1,5 +1,6 @@
 """One training step: from batches to new weights for the student and the teacher."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -97,10 +98,8 @@ class Stepper:
 
         state.scaler.unscale_(state.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None], foreach=None)
-        *numbers, gradient_norm = torch.cat(
-            [table.flatten(), norm[None]]
-        ).tolist()  # one read from the device
-        if not torch.tensor([*numbers, gradient_norm]).isfinite().all():
+        *numbers, gradient_norm = torch.cat([table.flatten(), norm[None]]).tolist()  # one read
+        if not all(map(math.isfinite, [*numbers, gradient_norm])):
             state.scaler.update()
             state.average.repair_student()
             state.memory = memory
