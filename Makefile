@@ -15,7 +15,7 @@ test: .venv/.dev
 # The tests, with each dependency at its lower bound.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet -e ".[dev]" $(shell sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[a-z]*>=[0-9.]*"' | tr '>' =)
+	.venv-oldest/bin/python -m pip install --quiet -e ".[dev]" $(shell sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[a-z0-9]*>=[0-9.]*"' | tr '>' =)
 	.venv-oldest/bin/pytest
 
 # One row: make bench ROW=fcos

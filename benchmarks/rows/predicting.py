@@ -9,11 +9,12 @@ from common import DATA, PEER_PYTHON
 from rows.stock import WIDTH, stock_detector
 from turns import Side, alternate, line
 
-FOLDER_IMAGES, SINGLE_IMAGES = 64, 8
+FOLDER_IMAGES = {"fcos": 64, "faster-rcnn": 24}  # our time also has the loading of the model in it
+SINGLE_IMAGES = 8
 
 
 def linked_images(folder, count):
-    """A folder of links to bccd's images, each of which differs in its name only after the first 364."""
+    """A folder of links to bccd's images, which repeat after 364."""
     (own := folder / f"images-{count}").mkdir()
     for number, image in zip(range(count), cycle(sorted(DATA.glob("bccd/JPEGImages/*.jpg")))):
         (own / f"{number}.jpg").symlink_to(image)
@@ -64,12 +65,13 @@ def stock_loop(turns, detector, tuned, images):
 def beside_torchvision(folder, turns):
     from fewbox.training.presets import PRESETS
 
-    many, few = linked_images(folder, FOLDER_IMAGES), linked_images(folder, SINGLE_IMAGES)
-    for detector in ("fcos", "faster-rcnn"):
+    few = linked_images(folder, SINGLE_IMAGES)
+    for detector, count in FOLDER_IMAGES.items():
+        many = linked_images(folder, count)
         values = PRESETS[f"unbiased-teacher-v2-{detector}"]() | {"image_size": WIDTH}
         model = untrained_model(folder / f"{detector}.safetensors", values)
         works = {
-            f"`predict` on {FOLDER_IMAGES} images": (many, Side(our_command, ("predict", model, many, {}))),
+            f"`predict` on {count} images": (many, Side(our_command, ("predict", model, many, {}))),
             f"`model.predict`, {SINGLE_IMAGES} calls": (few, Side(our_calls, (model, few))),
         }
         for work, (images, ours) in works.items():

@@ -128,6 +128,7 @@ def _open(path: str | Path) -> Image.Image:
     if frame := video.split_frame(str(path)):
         return video.read_frame(*frame)
     image = Image.open(path, formats=("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP"))
+    image.filename = ""  # or Pillow maps the file, and before 13.1 then garbles a TIFF on its side
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise Image.DecompressionBombError
