@@ -7,11 +7,15 @@ import torch
 
 from fewbox.classes.space import ClassSpace
 from fewbox.data.dataset import Kind, Sample
+from fewbox.hardware import Hardware
 from fewbox.methods.auto import AUTO
 from fewbox.methods.sifting import sift, thresholds_for_counts
 from fewbox.methods.tags import tag_losses
 from fewbox.settings import Settings
+from fewbox.training import trial
 from fewbox.training.contest import blend
+from fewbox.training.inputs import Origin, gather_inputs
+from fewbox.training.signals import StopRequest
 from fewbox.training.state import Record, StageRecord
 from fewbox.training.trial import Result, harmless_flips
 
@@ -90,6 +94,20 @@ def test_the_teacher_is_blended_with_a_best_model_that_has_learnt_all_classes(
     state = SimpleNamespace(teacher=teacher, best={"weight": torch.tensor([[10.0]])}, record=record)
     blend(0.4, 5, SimpleNamespace(has_unboxed_classes=lambda: unboxed, labeled=range(10)), state)
     assert teacher.weight.item() == expected
+
+
+def test_the_trial_gives_a_trained_backbone_twice_the_time_and_the_benefit_of_the_doubt(shapes, monkeypatch):
+    budgets = []
+
+    def try_out(settings, *_):
+        budgets.append(settings.time)
+        frozen = trial.is_frozen(settings)
+        return Result(settings.backbone, frozen, *[0.39 if frozen else 0.33] * 3)
+
+    monkeypatch.setattr(trial, "try_out", try_out)
+    inputs = gather_inputs(Settings(labeled=(str(shapes),)), Origin())
+    chosen = trial.choose_by_trial({"time": "10m"}, inputs, Hardware.choose("cpu"), StopRequest())
+    assert (budgets, chosen.backbone, chosen.time) == (["48s", "24s"], "convnext_atto.d2_in1k", "10m")
 
 
 def test_only_flips_that_cost_a_model_little_are_used():

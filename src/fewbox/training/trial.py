@@ -28,6 +28,7 @@ from fewbox.training.start import first_detector
 log = logging.getLogger(__name__)
 
 TRIAL_SHARE = 0.04  # of the budget, for each candidate
+SLOW_START = 2  # times that for a trained backbone with a frozen rival, which it trails for some 300 steps
 SHORTEST_SECONDS, LONGEST_SECONDS, FEWEST_STEPS, MOST_STEPS = 8, 120, 40, 600
 MOST_TRAINED, MOST_SCORED = 200, 48  # images
 TRAINED_HANDICAP = 0.8  # a backbone that is trained has more left to gain after a trial than a frozen one
@@ -45,13 +46,17 @@ class Result:
     upside_down: float
 
 
-def trial_budget(settings: Settings) -> Layer | None:
+def is_frozen(settings: Settings) -> bool:
+    return settings.network.frozen_stride >= 32
+
+
+def trial_budget(settings: Settings, factor: int = 1) -> Layer | None:
     """None where the run is too short for a trial to say anything."""
     if settings.steps:
         steps = min(MOST_STEPS, round(TRIAL_SHARE * settings.steps))
-        return {"steps": steps} if steps >= FEWEST_STEPS else None
+        return {"steps": factor * steps} if steps >= FEWEST_STEPS else None
     seconds = min(LONGEST_SECONDS, TRIAL_SHARE * parse_duration(settings.time or DEFAULT_TIME))
-    return {"time": f"{seconds:.0f}s"} if seconds >= SHORTEST_SECONDS else None
+    return {"time": f"{factor * seconds:.0f}s"} if seconds >= SHORTEST_SECONDS else None
 
 
 def try_out(settings: Settings, inputs: Inputs, hardware: Hardware, stop: StopRequest) -> Result:
@@ -78,7 +83,7 @@ def try_out(settings: Settings, inputs: Inputs, hardware: Hardware, stop: StopRe
         settings.backbone,
         *(100 * ap for ap in scores),
     )
-    return Result(settings.backbone, settings.network.frozen_stride >= 32, *scores)
+    return Result(settings.backbone, is_frozen(settings), *scores)
 
 
 def harmless_flips(result: Result) -> Layer:
@@ -104,9 +109,9 @@ def choose_by_trial(given: Layer, inputs: Inputs, hardware: Hardware, stop: Stop
     few = replace(inputs, labeled=spread(inputs.labeled, MOST_TRAINED), val=spread(inputs.val, MOST_SCORED))
     results = []
     for backbone in backbones:
-        results.append(
-            try_out(replace(choose(given, backbone, inputs, hardware), **budget), few, hardware, stop)
-        )
+        settings = choose(given, backbone, inputs, hardware)
+        longer = len(backbones) > 1 and not is_frozen(settings) and trial_budget(asked, SLOW_START)
+        results.append(try_out(replace(settings, **(longer or budget)), few, hardware, stop))
         if stop.agreed():
             return None
     best = max(results, key=lambda result: result.upright * (TRAINED_HANDICAP if result.frozen else 1))
