@@ -21,10 +21,7 @@ def whole_file(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.touch()
-        mode = scratch.stat().st_mode
         yield scratch
-        scratch.chmod(mode)  # safetensors puts a file in its place that only the owner may read
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,10 +59,14 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, "Tensor"], facts:
 
     header = {f"fewbox.{kind}": msgspec.json.encode({"format": FORMATS[kind], **facts}).decode()}
     with whole_file(path) as scratch:
+        scratch.touch()
+        usual = scratch.stat().st_mode
         try:
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, scratch, header)
         except SafetensorError as error:
             raise OSError(str(error)) from error
+        with suppress(OSError):  # some drives have no modes
+            scratch.chmod(usual)  # safetensors makes a file that only the owner may read
 
 
 def read_facts(path: Path, kind: str) -> dict[str, Any]:

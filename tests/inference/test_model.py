@@ -96,3 +96,11 @@ def test_tiles_show_what_is_too_small_in_the_whole_image(colours):
     assert_boxes(model.predict(image, tile=True), 2, red=speck)
     assert_boxes(model.predict(scene((1500, 100)), tile=300))
     assert_boxes(model.predict(scene((192, 120), red=RED), tile=True), red=RED)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_model_loads_where_the_caller_has_turned_gradients_off(untrained, mode):
+    image, path = scene((96, 96), red=RED), untrained()
+    with mode():
+        found = fewbox.load(path).predict(image, 0)
+    assert len(found) and np.array_equal(found.boxes, fewbox.load(path).predict(image, 0).boxes)

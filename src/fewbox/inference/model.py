@@ -156,5 +156,6 @@ def architecture_keys(detector: str) -> tuple[str, ...]:
     return "detector", "backbone", "image_size", "network", DETECTORS[detector].settings_group
 
 
+@torch.inference_mode(False)  # a backbone finds its frozen layers by autograd, whatever the caller's mode
 def build_detector(settings: Settings, classes: Sequence[str], tree: Any) -> Detector:
     return DETECTORS[settings.detector](settings, class_space(classes, tree))

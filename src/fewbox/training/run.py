@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
+
 from fewbox.boxes import Detections
 from fewbox.data.dataset import Dataset, Kind, Sample
 from fewbox.data.duplicates import content_key
@@ -49,6 +51,7 @@ class Outcome:
 
 
 @denormals_flushed()
+@torch.inference_mode(False)
 def set_up(
     given: Layer, inputs: Inputs, folder: RunFolder, started: float, resumes: bool, stop: StopRequest
 ) -> Trainer | None:
@@ -103,6 +106,7 @@ def write_start(trainer: Trainer, folder: RunFolder) -> None:
 
 
 @denormals_flushed()
+@torch.inference_mode(False)
 def train(trainer: Trainer, folder: RunFolder, stop: StopRequest) -> Outcome:
     settings, inputs, state, model = trainer.settings, trainer.supply.inputs, trainer.state, trainer.model
     counts = (f"{count} {kind.replace('_', ' ')}" for kind, count in image_counts(inputs).items() if count)
