@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 import torch
 
+from fewbox.batches import BoxBatch, Images, Targets
 from fewbox.classes.space import ClassSpace
 from fewbox.data.dataset import Kind, Sample
 from fewbox.hardware import Hardware
-from fewbox.methods.auto import AUTO
+from fewbox.methods.auto import AUTO, student_inputs
 from fewbox.methods.sifting import sift, thresholds_for_counts
 from fewbox.methods.tags import tag_losses
 from fewbox.settings import Settings
+from fewbox.settings.common import AugmentSettings, PseudoSettings
 from fewbox.training import trial
 from fewbox.training.contest import blend
 from fewbox.training.inputs import Origin, gather_inputs
@@ -70,6 +72,25 @@ def test_a_tag_trains_only_the_prediction_that_is_surest_of_it():
     assert losses["class/tag_objectness"].total.item() == pytest.approx(0.5 * 5 * 0.1**2)
     sum(loss.total for loss in losses.values()).backward()
     assert (objectness.grad != 0).tolist() == (logits.grad != 0).any(-1).tolist() == [[False, True, False]]
+
+
+def test_only_pseudo_labeled_images_are_masked_and_mixed():
+    pixels = torch.tensor([0.0, 1]).view(2, 1, 1, 1).expand(-1, 3, 128, 128)
+    boxes = BoxBatch.of(torch.tensor([[HERE], [THERE]]).float(), torch.zeros(2, 1).long())
+    views = SimpleNamespace(
+        weak=Images(pixels, torch.full((2, 2), 128.0)),
+        targets=Targets(boxes, torch.ones(2, 1).bool()),
+        augment=AugmentSettings(labeled_views="weak"),
+        cell=1,
+    )
+    settings = Settings(pseudo=PseudoSettings(mask=1, mixup=1))
+    step = SimpleNamespace(views={"labeled": views, "unlabeled": views}, settings=settings)
+    torch.manual_seed(0)
+    images, targets = student_inputs("unlabeled", step)
+    # Black and white half and half, and the same with grey squares in place of either or both.
+    assert images.pixels.unique().tolist() == pytest.approx([0.225, 0.45, 0.5, 0.725])
+    assert targets.boxes.boxes.tolist() == [[HERE, THERE], [THERE, HERE]]
+    assert student_inputs("labeled", step) == (views.weak, views.targets)
 
 
 def test_the_last_stage_drops_the_unlabeled_images_if_they_lost():

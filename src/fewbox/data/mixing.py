@@ -1,4 +1,4 @@
-"""Strong views that move or join images, made on the device after the teacher has labelled them.
+"""Strong views that mask, move or join images, made on the device after the teacher has labelled them.
 
 B is the number of images, and M of boxes. Each box keeps whatever else is known of it.
 """
@@ -13,11 +13,35 @@ from torch import Tensor
 
 from fewbox.batches import PADDING_GREY, Images, Targets
 from fewbox.data.streams import LEAST_VISIBLE
-from fewbox.geometry import area, centers, clip, edge_distances, sides, take
+from fewbox.geometry import EPSILON, area, centers, clip, edge_distances, sides, take
 
 # The largest shift, in sides, and the largest angle.
 IMAGE_WARP, BOX_WARP = (0.1, math.radians(30)), (0.05, math.radians(10))
+MASK_SQUARE = 16  # pixels
 Batch = TypeVar("Batch", Images, Targets)
+
+
+def mask(images: Images, targets: Targets, most: float, cell: int) -> tuple[Images, Targets]:
+    """Hide a share of each image's squares, drawn from 0 to `most`. `cell` is pixels for each entry."""
+    pixels, repeats = images.pixels, MASK_SQUARE // cell
+    count, _, height, width = pixels.shape
+    luck = torch.rand(count, 1, height // repeats, width // repeats, device=pixels.device)
+    shown = (luck >= most * torch.rand_like(luck[..., :1, :1])).float()
+    ignored = targets.boxes.ignored | (share_shown(targets.boxes.boxes, shown[:, 0]) < LEAST_VISIBLE)
+    shown = F.interpolate(shown, (height, width)).to(pixels.dtype)
+    pixels = pixels * shown + PADDING_GREY * (1 - shown) if cell == 1 else pixels * shown
+    return replace(images, pixels=pixels), replace(targets, boxes=replace(targets.boxes, ignored=ignored))
+
+
+def share_shown(boxes: Tensor, shown: Tensor) -> Tensor:
+    """(B, M) how much of each box lies in the squares that are 1 in a (B, rows, columns) grid."""
+
+    def shares(axis: int, squares: int) -> Tensor:  # (B, M, squares) of the box's side
+        lines = MASK_SQUARE * torch.arange(squares + 1, device=boxes.device)
+        covered = lines.clamp(boxes[..., axis, None], boxes[..., axis + 2, None]).diff()
+        return covered / covered.sum(-1, keepdim=True).clamp(min=EPSILON)
+
+    return (shares(1, shown.shape[1]) @ shown * shares(0, shown.shape[2])).sum(-1)
 
 
 def following(batch: Batch, places: int) -> Batch:
@@ -34,7 +58,7 @@ def joined(targets: Targets, other: Targets, chosen: Tensor) -> Targets:
 def mixup(images: Images, targets: Targets, chosen: Tensor) -> tuple[Images, Targets]:
     """Blend each of the (B,) chosen images with the next one, half and half."""
     other = following(images, 1)
-    pixels = images.pixels.lerp(other.pixels, 0.5 * chosen.view(-1, 1, 1, 1))
+    pixels = images.pixels.lerp(other.pixels, 0.5 * chosen.view(-1, 1, 1, 1).to(images.pixels.dtype))
     sizes = images.sizes.maximum(other.sizes * chosen[:, None])
     return Images(pixels, sizes), joined(targets, following(targets, 1), chosen)
 

@@ -100,6 +100,7 @@ class Stream:
             seeds=seeds,
             sizes=[(max(1, width), max(1, height)) for width, height in sizes],
             augment=self.settings.augment,
+            cell=self.store.cell,
         )
 
     def compose(

@@ -30,6 +30,7 @@ class Views(Batched):
     seeds: list[int]  # one for each image, for any further augmentation
     sizes: list[tuple[int, int]]  # `weak.sizes`, on the host
     augment: AugmentSettings
+    cell: int = 1  # pixels for each entry of an image; more where the entries are a backbone's features
 
     @cached_property
     def strong(self) -> Images:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from fewbox.batches import Images, Targets
+from fewbox.data.mixing import mask, mix
 from fewbox.data.views import Pose
 from fewbox.detectors.base import Losses
 from fewbox.methods.base import Labelling, Method, Source, Stage, Step, weigh
@@ -17,9 +19,17 @@ SECOND_GUESS_IOU = 0.4  # two pseudo boxes that overlap by more are seldom two o
 BLEND = 0.4
 
 
+def student_inputs(source: Source, step: Step) -> tuple[Images, Targets]:
+    """A student that saw what its teacher saw would only copy it, so pseudo-labeled images are made hard."""
+    views, pseudo = step.views[source], step.settings.pseudo
+    if source == "labeled":
+        return labeled_inputs(views)
+    return mix(*mask(*labeled_inputs(views), pseudo.mask, views.cell), mosaics=0, mixups=pseudo.mixup)
+
+
 def losses_with_pseudo_boxes(step: Step) -> Losses:
     """Pseudo boxes are learnt as true ones are, each as far as its score goes."""
-    images, targets = zip(*map(labeled_inputs, step.views.values()), strict=True)
+    images, targets = zip(*(student_inputs(source, step) for source in step.views), strict=True)
     outputs = step.see(*images)
 
     pseudo = [views for source, views in step.views.items() if source != "labeled"]
@@ -89,6 +99,7 @@ AUTO = Method(
         "tagged_batch": 10,
         "network": {"frozen_depthwise": True},
         "augment": {"erase": 0.0},
+        "pseudo": {"mask": 0.7, "mixup": 0.5},
         "fcos": {"assignment": "quality", "npll_weight": 0.0},
     },
 )

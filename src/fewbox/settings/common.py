@@ -146,3 +146,7 @@ class PseudoSettings:
     """The uncertainty that divides sure from unsure."""
     edge_set: bool = False
     """Edges learn from a second set of pseudo boxes, ranked by class score and certainty together."""
+    mask: Share = 0.0
+    """For `auto`: the student sees a pseudo-labeled image with up to this share of it hidden, in squares."""
+    mixup: Share = 0.0
+    """For `auto`: the chance that it also sees another such image through it."""
