@@ -227,3 +227,10 @@ def test_a_rare_class_of_small_boxes_decides_the_image_size():
     sample = Sample("a.jpg", Kind.BOXED, 640, 480, boxes, labels, np.zeros(65, bool), np.zeros(65, bool))
     inputs = Inputs(("cell", "platelet"), [sample], [], False, [], [], None, None, Origin())
     assert [choose_image_size(inputs, work, frozen=False) for work in (1, 32, 1000)] == [320, 640, 640]
+
+
+def test_a_run_trains_where_the_caller_has_turned_gradients_off(shapes, tiny, tmp_path):
+    fewbox.train(labeled=shapes, out=tmp_path / "on", steps=4, **tiny)
+    with torch.no_grad():
+        fewbox.train(labeled=shapes, out=tmp_path / "off", steps=4, **tiny)
+    assert same_weights(tmp_path / "on", tmp_path / "off")

@@ -27,6 +27,7 @@ class ImageStore:
     """Decodes images no larger than training needs them, and keeps the most recent."""
 
     cell = 1  # pixels for each entry of a rendition
+    encodes = False  # whether a new rendition costs a pass through a backbone
     labelling_share = 0.3  # the most that a labelling pass may take of its stage's time
 
     def __init__(
@@ -64,6 +65,10 @@ class ImageStore:
         """(count, h, w, C) blank entries, for images of that size in pixels."""
         return np.full((count, height, width, 3), PADDING_BYTE, np.uint8)
 
+    def capacity(self, labeled: Sequence[Sample]) -> float:
+        """How many more images a run can train on, beside the labeled ones."""
+        return math.inf
+
     def draw_pose(self, sample: Sample, random: np.random.Generator) -> Pose:
         augment = self.augment
         zoom = math.exp(random.uniform(*np.log(augment.zoom)))
@@ -96,6 +101,7 @@ class Encoder:
 class FeatureStore(ImageStore):
     """Each image has only a few poses, so that a frozen backbone sees each of them once."""
 
+    encodes = True
     labelling_share = 0.6  # the pass also fills the cache that training then reads
 
     def __init__(self, settings: Settings, white_level: int | None, encoder: Encoder) -> None:
@@ -111,8 +117,7 @@ class FeatureStore(ImageStore):
     def canvases(self, count: int, width: int, height: int) -> np.ndarray:
         return np.zeros((count, height // self.cell, width // self.cell, self.encoder.channels + 1), np.int8)
 
-    def capacity(self, labeled: Sequence[Sample]) -> int:
-        """How many more images the cache holds beside the labeled ones."""
+    def capacity(self, labeled: Sequence[Sample]) -> float:
         cells = np.mean(
             [np.ceil(np.divide(fitted(*self.size(s), self.image_size), self.cell)).prod() for s in labeled]
         )

@@ -17,7 +17,7 @@ from fewbox.detectors.regions.coding import apply_edge_deltas, edge_deltas
 from fewbox.detectors.regions.pooling import BINS, Cells, level_for, roi_align
 from fewbox.detectors.regions.sampling import assign
 from fewbox.detectors.suppression import Candidates, greedy_nms
-from fewbox.geometry import area, centers, clip, iou, sides, take
+from fewbox.geometry import area, boxes_around, centers, clip, iou, sides, take
 
 HIDDEN = 256
 CONTEXT = 1.2  # a region is pooled this much larger, so that what lies past its edges is seen
@@ -72,8 +72,7 @@ class SecondLook(nn.Module):
 
     def forward(self, cells: Cells, regions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits of the fit to any object (B, R, 1) and to each class (B, R, K), and edge deltas."""
-        middle, half = centers(regions), sides(regions) * CONTEXT / 2
-        widened = torch.cat([middle - half, middle + half], -1)
+        widened = boxes_around(centers(regions), sides(regions).tile(2) * CONTEXT / 2)
         pooled = roi_align(cells, widened, level_for(regions, self.strides, BINS))
         hidden = self.second(self.first(pooled.flatten(2)).relu()).relu()
         any_class, deltas = self.box_output(hidden).float().split([1, 4], -1)

@@ -46,12 +46,11 @@ class Feeder:
     def map(self, work: Work[Result], pictures: Iterable[Picture]) -> Iterator[Result | UnreadableImage]:
         """One result for each picture, in order. On a GPU, the next chunk is decoded during the work."""
         remaining = iter(pictures)
+        ahead = self.hardware.device.type != "cpu"  # there, a busy core holds up all of torch's threads
         with ThreadPoolExecutor(self.hardware.loaders) as pool:
-            upcoming = pool.map(self.prepare, islice(remaining, CHUNK))
-            while chunk := list(upcoming):
-                upcoming = pool.map(self.prepare, islice(remaining, CHUNK))
-                if self.hardware.device.type == "cpu":  # a busy core holds up all of torch's threads
-                    upcoming = iter(list(upcoming))
+            upcoming = None
+            while chunk := list(upcoming or pool.map(self.prepare, islice(remaining, CHUNK))):
+                upcoming = pool.map(self.prepare, islice(remaining, CHUNK)) if ahead else None
                 results = iter(self.in_batches(work, [item for item in chunk if isinstance(item, Prepared)]))
                 yield from (next(results) if isinstance(item, Prepared) else item for item in chunk)
 

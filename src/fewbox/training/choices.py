@@ -100,20 +100,20 @@ def choose(given: Layer, backbone: str, inputs: Inputs, hardware: Hardware) -> S
     asked, (work, _, _, width) = to_settings(given, "Settings"), network_for(given, hardware)
     stays_frozen = given.get("network", {}).get("frozen_stride", 32) >= 32
     frozen = is_plain_vit(backbone) and stays_frozen
-    size = given.get("image_size") or choose_image_size(inputs, work, frozen)
+    size, crowd = given.get("image_size") or choose_image_size(inputs, work, frozen), inputs.crowd()
     chosen: Layer = {
         "time": DEFAULT_TIME,
         "backbone": backbone,
         "image_size": size,
-        "network": {"width": width, "max_detections": max(300, 3 * inputs.crowd())},
+        "network": {"width": width, "max_detections": max(300, 3 * crowd)},
     }
     box_sizes = torch.from_numpy(inputs.box_shares() * size)
-    for_detector = DETECTORS[asked.detector].defaults(size, box_sizes, inputs.crowd())
+    for_detector = DETECTORS[asked.detector].defaults(size, box_sizes, crowd)
     batches = {"batch": 8, "unlabeled_batch": 8, "tagged_batch": 8}
     chosen = stack(chosen, batches, for_detector, METHODS[asked.method].defaults)
     chosen = stack(chosen, {"batch": max(chosen["batch"] * (2 if work >= 30 else 1), 2 * ranks.count())})
     if asked.method == "auto":
-        chosen = stack(chosen, {"fcos": {"regions": regions_for(inputs.crowd())}})
+        chosen = stack(chosen, {"fcos": {"regions": regions_for(crowd)}})
     if frozen:
         caches = asked.method == "auto" and asked.detector == "fcos" and hardware.device.type == "cpu"
         chosen = stack(chosen, frozen_recipe(width, cached_poses(inputs, work, size) if caches else 0))

@@ -9,7 +9,6 @@ from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
-from fewbox.data.stores import FeatureStore
 from fewbox.data.streams import Mapper, Stream
 from fewbox.data.views import Views
 from fewbox.hardware import Hardware
@@ -35,11 +34,9 @@ def batches_from(
 ) -> Generator[list[Batch], None, None]:
     pool, steps = ThreadPoolExecutor(hardware.loaders), count(first_step)
     try:
-        if isinstance(streams["labeled"].store, FeatureStore):  # its backbone already uses every core
+        if streams["labeled"].store.encodes:  # its backbone already uses every core
             yield from (load_step(streams, step, parts) for step in steps)
-        elif (
-            hardware.device.type == "cpu"
-        ):  # between steps, since a busy core holds up all of torch's threads
+        elif hardware.device.type == "cpu":  # between steps: a busy core holds up all of torch's threads
             yield from (load_step(streams, step, parts, pool.map) for step in steps)
         else:
             pin = hardware.device.type == "cuda"

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fewbox.data.dataset import Kind, Sample
-from fewbox.data.stores import FeatureStore, ImageStore
+from fewbox.data.stores import ImageStore
 from fewbox.data.streams import Stream
 from fewbox.inference.model import Model
 from fewbox.methods.base import Source, Stage
@@ -44,7 +44,7 @@ class Supply:
                 pool = self.pool(source, stage)
                 labelled = with_packed_boxes(pool, pseudo[f"{source}/rows"], pseudo[f"{source}/counts"])
                 images = stage.labelling.sift(labelled, self.inputs.boxes_per_image()) or pool[:1]
-            elif source != "labeled" and isinstance(self.store, FeatureStore):
+            elif source != "labeled" and self.store.encodes:
                 images = self.pool(source, stage)
             key = number, place
             streams[source] = Stream(
@@ -54,14 +54,12 @@ class Supply:
 
     def pool(self, source: Source, stage: Stage) -> list[Sample]:
         """A source's images in a random order that holds for the run, cut to as many as it can use."""
-        images, settings = self.images(source, stage), self.settings
+        images, settings, inputs = self.images(source, stage), self.settings, self.inputs
         most = settings.steps * self.batch(source) // 2 if settings.steps else MOST_LABELLED
-        if isinstance(self.store, FeatureStore):
-            capacity = self.store.capacity(self.inputs.labeled + self.inputs.val)
-            most = min(most, capacity * len(images) // (len(self.inputs.unlabeled) + len(self.inputs.tagged)))
-        order = np.random.default_rng(settings.seed).permutation(len(images))[
-            : min(MOST_LABELLED, max(1, most))
-        ]
+        others = len(inputs.unlabeled) + len(inputs.tagged)
+        room = self.store.capacity(inputs.labeled + inputs.val) * len(images) / others
+        count = max(1, int(min(most, room, MOST_LABELLED)))
+        order = np.random.default_rng(settings.seed).permutation(len(images))[:count]
         return [
             Sample(image, Kind.UNLABELED) if isinstance(image, str) else image
             for image in (images[i] for i in order)
