@@ -123,7 +123,7 @@ def test_the_trial_gives_a_trained_backbone_twice_the_time_and_the_benefit_of_th
     def try_out(settings, *_):
         budgets.append(settings.time)
         frozen = trial.is_frozen(settings)
-        return Result(settings.backbone, frozen, *[0.39 if frozen else 0.33] * 3)
+        return Result(settings.backbone, frozen, *[0.36 if frozen else 0.33] * 3)
 
     monkeypatch.setattr(trial, "try_out", try_out)
     inputs = gather_inputs(Settings(labeled=(str(shapes),)), Origin())

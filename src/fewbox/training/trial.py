@@ -31,7 +31,7 @@ TRIAL_SHARE = 0.04  # of the budget, for each candidate
 SLOW_START = 2  # times that for a trained backbone with a frozen rival, which it trails for some 300 steps
 SHORTEST_SECONDS, LONGEST_SECONDS, FEWEST_STEPS, MOST_STEPS = 8, 120, 40, 600
 MOST_TRAINED, MOST_SCORED = 200, 48  # images
-TRAINED_HANDICAP = 0.8  # a backbone that is trained has more left to gain after a trial than a frozen one
+TRAINED_HANDICAP = 0.9  # a backbone that is trained learns more slowly than a head on a frozen one
 # A model that never saw a flip keeps at least this share of its AP on images for which the flip is harmless.
 MIRROR_KEEPS, UPSIDE_DOWN_KEEPS = 0.5, 0.75
 LEAST_TELLING_AP = 0.03  # below it, those ratios are noise
