@@ -48,6 +48,8 @@ def joined() -> Iterator[None]:
     distributed().init_process_group(backend, store=store, rank=index(), world_size=count())
     try:
         yield
+        # If gloo frees a tensor while Python exits, the process aborts. So its last job has none.
+        distributed().barrier()
     finally:
         distributed().destroy_process_group()
 
