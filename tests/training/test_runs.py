@@ -13,14 +13,14 @@ import fewbox
 from fewbox.cli import main
 from fewbox.data.dataset import Kind, Sample
 from fewbox.data.read import read_dataset
-from fewbox.data.stores import FeatureStore
+from fewbox.data.stores import Encoder, FeatureStore
 from fewbox.hardware import Hardware
 from fewbox.inference.model import Model, build_detector
 from fewbox.methods.base import Labelling
 from fewbox.methods.pseudo_boxes import most_boxes
 from fewbox.stored import read_facts, to_settings
 from fewbox.training.assembly import encoder_of
-from fewbox.training.choices import choose, choose_image_size
+from fewbox.training.choices import cached_poses, choose, choose_image_size
 from fewbox.training.config import read_config
 from fewbox.training.contest import predict_on
 from fewbox.training.inputs import Inputs, Origin
@@ -234,3 +234,17 @@ def test_a_run_trains_where_the_caller_has_turned_gradients_off(shapes, tiny, tm
     with torch.no_grad():
         fewbox.train(labeled=shapes, out=tmp_path / "off", steps=4, **tiny)
     assert same_weights(tmp_path / "on", tmp_path / "off")
+
+
+@pytest.mark.parametrize(
+    ("images", "height", "channels", "expected"),
+    [(200, 640, 1536, 8), (600, 640, 1536, 4), (600, 360, 1536, 8), (600, 640, 3072, 2)],
+)
+def test_the_poses_fit_in_the_cache_however_large_the_budget(images, height, channels, expected, monkeypatch):
+    for module in ("training.choices", "data.stores"):
+        monkeypatch.setattr(f"fewbox.{module}.FEATURE_CACHE_BYTES", 3000 * 2**20)
+    labeled = [Sample("a.jpg", Kind.BOXED, 640, height)] * images
+    poses = cached_poses(Inputs(("a",), labeled, [], False, [], [], None, None, Origin()), 9, 384, channels)
+    assert poses == expected  # 3,000 MiB hold 2,844 poses of 1.25 × 24 × 24 cells of 1,536 bytes
+    settings = to_settings({"augment": {"cached_poses": poses}}, "test")
+    assert FeatureStore(settings, None, Encoder(None, 16, channels)).capacity(labeled) > 1

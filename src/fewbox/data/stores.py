@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # The caches have these bounds, however many images there are.
 IMAGE_CACHE_BYTES = 768 * 2**20
-FEATURE_CACHE_BYTES = min(3500 * 2**20, total_bytes() // 3)
+FEATURE_CACHE_BYTES = min(3000 * 2**20, total_bytes() // 3)
 
 
 class ImageStore:

@@ -1,5 +1,6 @@
 """Any timm model as a source of feature maps."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,13 @@ def is_plain_vit(name: str) -> bool:
         "deit",
         "eva",
     )
+
+
+@cache
+def plain_channels(name: str) -> int:
+    """Of a plain ViT's one feature map."""
+    body = create_body(name, "random")
+    return body.layers * body.vit.embed_dim
 
 
 def create_body(name: str, weights: str) -> Any:

@@ -46,7 +46,7 @@ class Feeder:
     def map(self, work: Work[Result], pictures: Iterable[Picture]) -> Iterator[Result | UnreadableImage]:
         """One result for each picture, in order. On a GPU, the next chunk is decoded during the work."""
         remaining = iter(pictures)
-        ahead = self.hardware.device.type != "cpu"  # there, a busy core holds up all of torch's threads
+        ahead = self.hardware.device.type != "cpu"  # on a CPU, a busy core holds up all of torch's threads
         with ThreadPoolExecutor(self.hardware.loaders) as pool:
             upcoming = None
             while chunk := list(upcoming or pool.map(self.prepare, islice(remaining, CHUNK))):

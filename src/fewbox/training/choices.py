@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
+from fewbox.data.stores import FEATURE_CACHE_BYTES
 from fewbox.detectors import DETECTORS
-from fewbox.detectors.backbones import is_plain_vit
+from fewbox.detectors.backbones import PLAIN_STRIDE, is_plain_vit, plain_channels
 from fewbox.detectors.regions.sampling import regions_for
 from fewbox.errors import InputError
 from fewbox.hardware import Hardware
@@ -28,6 +29,7 @@ NETWORKS = (
 SMALL_BOX_PIXELS, LEAST_IMAGE_SIZE = 20, 192  # at one unit of work, for a backbone that is trained
 FROZEN_SIZE_FACTOR = 2  # a ViT's finest stride is twice as coarse, and its cached features cost nothing
 POSES_PER_UNIT = 2400  # that a frozen ViT may encode, of all labeled images together
+MEAN_POSE_AREA = 1.25  # in images, at most: zooming in adds more than zooming out saves
 
 
 def paired(given: Layer, inherited: Layer) -> Layer:
@@ -77,11 +79,13 @@ def choose_image_size(inputs: Inputs, work: float, frozen: bool) -> int:
     return 32 * round(min(wanted, own, (384 if frozen else 512) * growth) / 32)
 
 
-def cached_poses(inputs: Inputs, work: float, size: int) -> int:
+def cached_poses(inputs: Inputs, work: float, size: int, channels: int) -> int:
     """As many poses of each labeled image as time and the cache allow, with room left for the others."""
-    alone = not inputs.unlabeled and not inputs.tagged
-    poses = min(work, 1.3) * POSES_PER_UNIT * (384 / size) ** 2 * (2 if alone else 1)
-    return int(np.clip(poses // len(inputs.labeled + inputs.val), 1, 8))
+    images, alone = inputs.labeled + inputs.val, not inputs.unlabeled and not inputs.tagged
+    squareness = np.mean([min(s.width, s.height) / max(s.width, s.height) for s in images])
+    pose_bytes = MEAN_POSE_AREA * squareness * (size / PLAIN_STRIDE) ** 2 * channels
+    half = min(work * POSES_PER_UNIT * (384 / size) ** 2, FEATURE_CACHE_BYTES / 2 / pose_bytes)
+    return int(np.clip(half * (2 if alone else 1) // len(images), 1, 8))
 
 
 def frozen_recipe(width: int, poses: int) -> Layer:
@@ -116,5 +120,6 @@ def choose(given: Layer, backbone: str, inputs: Inputs, hardware: Hardware) -> S
         chosen = stack(chosen, {"fcos": {"regions": regions_for(crowd)}})
     if frozen:
         caches = asked.method == "auto" and asked.detector == "fcos" and hardware.device.type == "cpu"
-        chosen = stack(chosen, frozen_recipe(width, cached_poses(inputs, work, size) if caches else 0))
+        poses = cached_poses(inputs, work, size, plain_channels(backbone)) if caches else 0
+        chosen = stack(chosen, frozen_recipe(width, poses))
     return to_settings(stack(chosen, given), "Settings")
