@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests' networks are tiny, so a process for each core beats a thread for each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-oldest bench
 
@@ -10,12 +12,12 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(PYTEST)
 
 # The tests, with each dependency at its lower bound.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet -e ".[dev]" $(shell sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[a-z0-9]*>=[0-9.]*"' | tr '>' =)
+	.venv-oldest/bin/python -m pip install --quiet -e ".[dev]" $(shell sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[a-z0-9-]*>=[0-9.]*"' | tr '>' =)
 	.venv-oldest/bin/pytest
 
 # One row: make bench ROW=fcos

@@ -16,8 +16,10 @@ FEWBOX = [sys.executable, "-m", "fewbox"]
 # For each data set: what is trained on, and the flags of `eval` for images that no run sees.
 DATA_SETS = {
     "neu-det": (DATA / "neu-det" / "train", [DATA / "neu-det" / "val"]),
-    "voc07": (DATA / "voc07" / "train.json", [DATA / "voc07" / "val.json"]),
     "bccd": (DATA / "bccd", [DATA / "bccd", "--split", "test"]),
+} | {
+    name: (DATA / name / "train.json", [DATA / name / "val.json"])
+    for name in ("voc07", "nwpu", "hit-uav", "deeppcb", "nuclei")
 }
 
 

@@ -16,8 +16,8 @@ import torch
 from common import FEWBOX, metrics
 from safetensors.torch import load_file
 
-from fewbox.data.synthetic import write_scenes
-from fewbox.stored import read_facts
+from fewbox.core.stored import read_facts
+from fewbox.datasets.synthetic import write_scenes
 
 KILLS = 20
 SETTINGS = "--backbone resnet18.a1_in1k --image-size 96 --batch 2 --steps 240 --checkpoint-every 2".split()
@@ -48,7 +48,7 @@ def main():
             process.kill()
             process.communicate()
             record = read_facts(cut / "checkpoint.safetensors", "checkpoint")["record"]
-            stage = record["stages"][-1]["name"] if record["stages"] else "start"
+            stage = ["start", *record["stages"]][-1]
             writing = ", during a write" if list(cut.glob(".*.partial")) else ""
             print(f"Kill {kill + 1}: checkpoint at step {record['steps']} ({stage}){writing}", flush=True)
         start("--resume", cut).communicate()

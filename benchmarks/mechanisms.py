@@ -1,4 +1,4 @@
-"""Whether the papers' ways of picking pseudo boxes work, judged by the boxes that `fewbox split` hid.
+"""Whether the papers' ways of picking pseudo-labels work, judged by the boxes that `fewbox split` hid.
 
 python benchmarks/mechanisms.py RUN hidden.json [--images 400]
 
@@ -6,7 +6,6 @@ The student and the teacher are those of the run's checkpoint, and see the views
 """
 
 import argparse
-import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,23 +15,25 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from fewbox.batches import BoxBatch, to_floats
-from fewbox.data.prepare import with_classes
-from fewbox.data.read import read_dataset
-from fewbox.data.stores import ImageStore
-from fewbox.data.streams import Stream
-from fewbox.detectors.regions.coding import apply_edge_deltas
-from fewbox.geometry import iou, take
-from fewbox.hardware import Hardware
-from fewbox.inference.model import Model
+from fewbox.config.parsing import to_settings
+from fewbox.core.batches import BoxBatch
+from fewbox.core.geometry import iou, take
+from fewbox.core.hardware import Hardware
+from fewbox.core.stored import read_tensors
+from fewbox.datasets.prepare import with_classes
+from fewbox.datasets.read import read_dataset
+from fewbox.datasets.training_data import read_training_data
 from fewbox.methods.base import Step
-from fewbox.methods.pseudo_boxes import choose, pseudo_label, teacher_boxes
 from fewbox.methods.strong_weak import teacher_grades
+from fewbox.methods.supervised import supervised_losses
+from fewbox.methods.teacher import choose, pseudo_label, teacher_boxes
 from fewbox.methods.unbiased_teacher_v2 import edge_scores, learnt_edges
-from fewbox.stored import read_tensors, to_settings
-from fewbox.training.config import inherited, read_config
-from fewbox.training.folder import RunFolder
-from fewbox.training.inputs import gather_inputs
+from fewbox.models.regions.coding import apply_edge_deltas
+from fewbox.predictors.model import Model
+from fewbox.runs.config_file import read_config
+from fewbox.runs.fingerprint import remembered
+from fewbox.runs.folder import RunFolder
+from fewbox.training.trainer import Phase, Trainer
 
 CORRECT_IOU = 0.5
 Samples = dict[str, Tensor]  # the values whose mean is each figure
@@ -40,25 +41,18 @@ Samples = dict[str, Tensor]  # the values whose mean is each figure
 
 def steps(folder: RunFolder, hidden: Path, images: int) -> Iterator[Step]:
     """Training steps whose unlabeled images carry their true boxes."""
-    settings = to_settings(read_config(folder.config), folder.config)
-    hardware, saved = Hardware.choose(precision="fp32"), read_tensors(folder.checkpoint)
-
-    def part(prefix: str) -> dict[str, Tensor]:
-        found = {name: value for name, value in saved.items() if name.startswith(prefix)}
-        return {name.removeprefix(prefix): value.to(hardware.device) for name, value in found.items()}
-
-    model = Model.load(folder.model, hardware)
-    student, teacher, memory = copy.deepcopy(model.detector), model.detector, part("memory/")
-    student.load_state_dict(part("student/"))
-    teacher.load_state_dict(part("teacher/"))
-    inputs = gather_inputs(settings, inherited(settings.init)[1])
-    rates = torch.from_numpy(inputs.boxes_per_image()).float().to(hardware.device)
+    settings = to_settings(read_config(folder.config)[0], folder.config)
+    model = replace(Model.load(folder.model, Hardware.choose(precision="fp32")), settings=settings)
+    for parameter in model.detector.parameters():
+        parameter.requires_grad_()  # so that the student and the teacher share none
+    data = read_training_data(settings, remembered(folder).origin)
+    trainer = Trainer(model, torch.from_numpy(data.boxes_per_image()).float())
+    saved = read_tensors(folder.checkpoint)
+    trainer.load_state_dict({name: each for name, each in saved.items() if not name.startswith("optimizer/")})
     samples, batch = with_classes(read_dataset(hidden), model.classes).samples, settings.unlabeled_batch
-    stream = Stream(samples, batch, (0, 0), len(rates), settings, ImageStore(settings, model.white_level))
+    loader = trainer.loader(Phase("judged", supervised_losses, {"unlabeled": samples}))
     for number in range(max(1, min(images, len(samples)) // batch)):
-        views = stream.views(number).to(hardware.device)
-        views = replace(views, weak=to_floats(views.weak))
-        yield Step(settings, student, teacher, {"unlabeled": views}, 1, rates, memory, lambda sums: sums)
+        yield trainer.step_for({"unlabeled": loader.views("unlabeled", number, range(batch))}, 1)
 
 
 def nearest_truth(step: Step, found: BoxBatch) -> tuple[Tensor, Tensor]:
@@ -70,9 +64,9 @@ def nearest_truth(step: Step, found: BoxBatch) -> tuple[Tensor, Tensor]:
 
 
 def listening(step: Step) -> Samples:
-    """Over the edges that the student predicts for those pseudo boxes that stand for a true one."""
+    """Over the edges that the student predicts for those pseudo-labels that stand for a true one."""
     student, views, pseudo = step.student, step.views["unlabeled"], step.settings.pseudo
-    candidates = step.ask_teacher(views.weak)
+    candidates = step.teacher_candidates(views.weak)
     targets = pseudo_label(step, candidates)
     if pseudo.edge_set:
         found = teacher_boxes(step, candidates.ranked_by(edge_scores(candidates)))
@@ -110,13 +104,14 @@ def grading(step: Step) -> Samples:
 MEASURES = {"unbiased-teacher-v2": listening, "strong-weak": grading}
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run", type=RunFolder, help="a run of unbiased-teacher-v2 or strong-weak")
     parser.add_argument("hidden", type=Path)
     parser.add_argument("--images", type=int, default=400)
     arguments = parser.parse_args()
-    method = read_config(arguments.run.config)["method"]
+    method = read_config(arguments.run.config)[0]["method"]
     if method not in MEASURES:
         parser.error(f"{method} has neither a gate nor two heads")
 

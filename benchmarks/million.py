@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 import fewbox
-from fewbox.data.synthetic import write_scenes
-from fewbox.settings import Settings
-from fewbox.training.inputs import Origin, gather_inputs
+from fewbox.config import Settings
+from fewbox.datasets.synthetic import write_scenes
+from fewbox.datasets.training_data import Origin, read_training_data
 
 COUNT, PER_FOLDER, STEPS = int(sys.argv[1]) if sys.argv[1:] else 1_000_000, 1000, 400
 
@@ -35,7 +35,7 @@ def main():
         make_links(folder := Path(name))
         data = {"labeled": (str(folder / "labeled"),), "unlabeled": (str(folder / "unlabeled"),)}
         before = resident_mb()
-        inputs = gather_inputs(Settings(**data), Origin())
+        inputs = read_training_data(Settings(**data), Origin())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
         print(f"{len(inputs.unlabeled)} images: {resident_mb() - before:.0f} MB, at most {peak - before:.0f}")
         del inputs

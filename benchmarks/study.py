@@ -16,7 +16,7 @@ from pathlib import Path
 
 from common import DATA_SETS, fewbox, metrics, print_table, split
 
-from fewbox.data.read import read_dataset
+from fewbox.datasets.read import read_dataset
 
 COLUMNS = {"AP": 1, "AP50": 1, "AP75": 1, "pseudo_boxes_per_image": 2}  # each with its decimals
 COLUMNS |= {"steps": 0, "seconds": 0, "cpu_seconds": 0, "peak_gb": 1}

@@ -13,9 +13,9 @@ from pathlib import Path
 from statistics import mean
 
 import fewbox
-from fewbox.data.read import read_dataset
-from fewbox.data.write import write_dataset
-from fewbox.outputs import write_text
+from fewbox.core.outputs import write_text
+from fewbox.datasets.read import read_dataset
+from fewbox.datasets.write import write_dataset
 
 SHARE = 0.05
 

@@ -14,9 +14,9 @@ from common import DATA_SETS
 from common import fewbox as command
 
 import fewbox
-from fewbox.data.prepare import with_classes
-from fewbox.data.read import read_dataset
-from fewbox.data.write import write_dataset
+from fewbox.datasets.prepare import with_classes
+from fewbox.datasets.read import read_dataset
+from fewbox.datasets.write import write_dataset
 
 
 def move_to_folders(dataset, unboxed, folder):

@@ -6,11 +6,11 @@ from pathlib import Path
 from torch.utils.flop_counter import FlopCounterMode
 
 import fewbox
-from fewbox.data.synthetic import write_scenes
-from fewbox.training.step import Stepper
+from fewbox.datasets.synthetic import write_scenes
+from fewbox.training.trainer import Trainer
 
 SIZE = 256
-gradients = Stepper.gradients
+gradients = Trainer.gradients
 
 
 def counted(self, stage, *arguments):
@@ -23,7 +23,7 @@ def counted(self, stage, *arguments):
 
 
 if __name__ == "__main__":
-    Stepper.gradients = counted
+    Trainer.gradients = counted
     with tempfile.TemporaryDirectory() as folder:
         write_scenes(data := Path(folder, "data"), count=8, labeled=4, size=SIZE, seed=0)
         small = {"image_size": SIZE, "batch": 1, "steps": 2, "augment": {"scale": (1, 1)}}

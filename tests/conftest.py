@@ -1,11 +1,15 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from fewbox.data.synthetic import write_scenes
+from fewbox.core.system_memory import keep_freed_memory
+from fewbox.datasets.synthetic import write_scenes
 
+gc.set_threshold(100_000)  # torch leaves a million objects, which a full collection walks each time
+keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -38,3 +42,13 @@ def tiny():
         "device": "cpu",
         "precision": "fp32",
     }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Logs may hold file names that are not Unicode, which xdist cannot send between its processes."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report

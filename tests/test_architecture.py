@@ -5,20 +5,26 @@ import sys
 from pathlib import Path
 
 import fewbox
-from fewbox.methods import METHODS
+from fewbox.recipes.table import METHODS
 
 SOURCE = Path(fewbox.__file__).parent
 LAYERS = [
     "cli",
     "api",
     "report",
+    "recipes",
+    "runs",
     "training",
-    "inference",
     "methods",
+    "pseudo_labels",
+    "predictors",
     "evaluation",
-    "detectors",
-    "data",
+    "models",
+    "loading",
+    "datasets",
     "classes",
+    "config",
+    "core",
 ]
 
 

@@ -1,16 +1,20 @@
 """The commands as a user types them."""
 
+import errno
 import io
 import json
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
+import fewbox
 from fewbox.cli import COMMANDS, main
 from fewbox.cli.flags import join_repeats
-from fewbox.data.images import list_images
-from fewbox.errors import InputError
+from fewbox.core.errors import InputError
+from fewbox.datasets.images import list_images
 
 
 @pytest.fixture
@@ -49,6 +53,38 @@ def test_a_terminal_without_the_letters_gets_escapes(monkeypatch, tmp_path):
     assert rb"\u03b3" in terminal.buffer.getvalue()
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_standard_output_gives_one_line(shapes):
+    with open("/dev/full", "w") as full:
+        line = [sys.executable, "-m", "fewbox", "check", shapes, "--json"]
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "standard output: No space left" in done.stderr
+
+
+def test_too_few_file_handles_give_a_message(monkeypatch, capsys):
+    def check():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(fewbox, "check", check)
+    assert main(["check"]) == 2
+    assert capsys.readouterr().err == "fewbox: Too many open files. Raise `ulimit -n`.\n"
+
+
+def test_the_demo_runs_again_until_its_data_is_changed(command, monkeypatch, tiny):
+    monkeypatch.setattr("fewbox.api.demo.UNLABELED", 4)
+    monkeypatch.setattr("fewbox.api.demo.TEST", 2)
+    monkeypatch.setattr(
+        "fewbox.api.demo.train",
+        lambda time, **given: fewbox.train(**given, **tiny, steps=1, method="supervised"),
+    )
+    for _ in range(2):
+        assert "Drawn boxes" in command("demo --overwrite")
+    assert fewbox.check("runs/demo/data/bench").unlabeled == 4
+    Path("runs/demo/data/new/labels.json").write_text("mine")
+    assert main(["demo", "--overwrite"]) == 2
+
+
 def test_a_missing_extra_is_answered_with_its_packages(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "av", None)
     (tmp_path / "clip.mp4").write_bytes(b"\0")
@@ -69,7 +105,8 @@ def test_from_a_folder_to_a_scored_model(command, shapes, tmp_path):
         f"train --labeled split/labeled.json --unlabeled split/unlabeled.txt --steps 4 {tiny} --out run"
     )
     assert "Trained for 4 steps" in trained
-    assert "Kept: " in trained
+    assert "On 2 held-out images" in trained
+    assert "--control" in trained
     assert "on 40 images" in command("predict run data --out found.json --threshold 0 --draw drawn")
     assert len(list((tmp_path / "drawn").glob("*.jpg"))) == 40
     direct = json.loads(command("eval split/hidden.json --model run --json"))

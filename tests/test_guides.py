@@ -8,12 +8,12 @@ from pathlib import Path
 import av
 import pytest
 import yaml
-from inference.test_darknet import CFG, write_weights
 from PIL import Image
+from predictors.test_darknet import CFG, write_weights
 
 import fewbox
 from fewbox.cli import COMMANDS, main
-from fewbox.inference.darknet import describe
+from fewbox.predictors.darknet import describe
 
 ROOT = Path(__file__).parents[1]
 # The protocols have a test of their own, which builds the data sets that they name.

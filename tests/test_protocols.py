@@ -13,15 +13,18 @@ import yaml
 from PIL import Image
 
 from fewbox.cli import main
-from fewbox.stored import to_settings
-from fewbox.training.choices import paired
-from fewbox.training.presets.semi_supervised import PRESETS
+from fewbox.config.layers import Request
+from fewbox.config.parsing import to_settings
+from fewbox.recipes.presets.semi_supervised import PRESETS
+from fewbox.recipes.table import with_detector
 
 PAGE = (Path(__file__).parents[1] / "docs" / "protocols.md").read_text("utf-8")
 SHRINK = shlex.split(
     "--steps 2 --image-size 48 --backbone test_resnet --network.weights random --network.width 8 "
-    "--device cpu --precision fp32 --faster-rcnn.hidden 8 --faster-rcnn.proposals 8 "
-    "--faster-rcnn.regions 8 --faster-rcnn.candidates 20"
+    "--device cpu --precision fp32"
+)
+TWO_STAGE = (
+    "--faster-rcnn.hidden 8 --faster-rcnn.proposals 8 --faster-rcnn.regions 8 --faster-rcnn.candidates 20"
 )
 VOC_XML = """<annotation><filename>{}.jpg</filename><size><width>40</width><height>30</height></size>
 <object><name>dog</name><difficult>0</difficult>
@@ -73,7 +76,10 @@ def test_every_command_of_the_page_runs(tmp_path, monkeypatch, capsys):
             subprocess.run(re.sub(r"(?m)^python", sys.executable, command), shell=True, check=True)
             continue
         _, name, *flags = shlex.split(command)
-        assert main([name, *flags, *(SHRINK if name == "train" else [])]) == 0, command
+        if name == "train":
+            two_stage = PRESETS[flags[flags.index("--preset") + 1]]()["detector"] == "faster-rcnn"
+            flags += SHRINK + TWO_STAGE.split() * two_stage
+        assert main([name, *flags]) == 0, command
         printed = capsys.readouterr().out
         if name == "eval":
             assert {"AP", "VOC_AP50_11_point", "VOC_AP50_all_point", "per_iou"} <= json.loads(printed).keys()
@@ -94,7 +100,7 @@ def test_every_command_of_the_page_runs(tmp_path, monkeypatch, capsys):
 
 def test_each_preset_is_a_pairing_that_works_and_is_on_the_page():
     for name, preset in PRESETS.items():
-        assert to_settings(paired(preset(), {}), name).detector == preset()["detector"]
+        assert with_detector(Request(preset()), {}).settings.detector == preset()["detector"]
         assert all(f"`{part}`" in PAGE for part in re.split(r"(?=-coco|-voc)", name))
 
 

@@ -77,7 +77,7 @@ def scoring(folder, turns):
 
 
 def our_reading(turns, path, need_images):
-    from fewbox.data.read import read_dataset
+    from fewbox.datasets.read import read_dataset
 
     for _ in turns:
         read_dataset(path, need_images=need_images)
@@ -152,7 +152,7 @@ def anchors(folder, turns):
 
 
 def start(folder, turns):
-    from fewbox.data.synthetic import write_scenes
+    from fewbox.datasets.synthetic import write_scenes
 
     write_scenes(data := Path(folder, "ten"), count=10, labeled=10, size=384, seed=0)
     peer, *ours = alternate(

@@ -28,18 +28,18 @@ def record_passes(take_step):
     import torch
     from torch.utils._pytree import tree_map_only
 
-    from fewbox.detectors.base import Detector
-    from fewbox.detectors.faster_rcnn.proposals import ProposalNetwork
-    from fewbox.detectors.regions.pooling import WeightedRows
-    from fewbox.detectors.second_look import SecondLook
-    from fewbox.training.step import Lesson
+    from fewbox.models.base import Detector
+    from fewbox.models.faster_rcnn.proposals import Rpn
+    from fewbox.models.regions.pooling import WeightedRows
+    from fewbox.models.roi_head import RoiHead
+    from fewbox.training.trainer import LossModule
 
     passes, depth = [], 0
 
     def recording(call):
         def recorded(*inputs):
             nonlocal depth
-            if depth or isinstance(inputs[0], Lesson | Detector | ProposalNetwork | SecondLook):
+            if depth or isinstance(inputs[0], LossModule | Detector | Rpn | RoiHead):
                 return call(*inputs)
             leaves = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), inputs)
             passes.append((call, leaves, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")))
@@ -88,7 +88,7 @@ def steps(turns, data, settings, alone):
 
     given = {"labeled": f"{data}/labeled.json", "image_size": 384, "steps": 120, "pseudo": {"burn_in": 0.0}}
     given |= {"unlabeled": f"{data}/unlabeled.txt", "out": Path(data, f"run-{alone}"), "device": "cpu"}
-    given |= {"augment": {"scale": (1, 1)}}
+    given |= {"augment": {"scale": (1, 1), "crop": 0}}
     train_watched(watch, **given | settings | {"tagged": settings.get("tagged") and f"{data}/tags.csv"})
 
 

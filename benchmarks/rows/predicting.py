@@ -22,18 +22,20 @@ def linked_images(folder, count):
 
 
 def untrained_model(path, values):
-    from fewbox.hardware import Hardware
-    from fewbox.inference.model import Model, build_detector
-    from fewbox.stored import to_settings
+    from fewbox.config.parsing import to_settings
+    from fewbox.core.hardware import Hardware
+    from fewbox.models import create_detector
+    from fewbox.predictors.model import Model
 
     settings = to_settings(values, path)
-    Model(build_detector(settings, ["a", "b", "c"], None), settings, Hardware.choose("cpu")).save(path)
+    Model(create_detector(settings, ["a", "b", "c"], None), settings, Hardware.choose("cpu")).save(path)
     return path
 
 
 def our_command(turns, command, model, images, options):
     import fewbox
 
+    fewbox.keep_freed_memory()  # as the command does
     for _ in turns:
         getattr(fewbox, command)(model, images, out=f"{images}.json", overwrite=True, device="cpu", **options)
 
@@ -63,7 +65,7 @@ def stock_loop(turns, detector, tuned, images):
 
 
 def beside_torchvision(folder, turns):
-    from fewbox.training.presets import PRESETS
+    from fewbox.recipes.presets import PRESETS
 
     few = linked_images(folder, SINGLE_IMAGES)
     for detector, count in FOLDER_IMAGES.items():
@@ -94,16 +96,16 @@ def beside_opencv(folder, turns):
     from PIL import Image
 
     import fewbox
-    from fewbox.detectors.darknet import stored_tensors
-    from fewbox.inference.darknet import describe
-    from fewbox.inference.model import build_detector
+    from fewbox.models import create_detector
+    from fewbox.models.darknet import stored_tensors
+    from fewbox.predictors.darknet import describe
 
     cfg, weights, model = (
         DATA / "darknet" / "yolov2-voc.cfg",
         folder / "own.weights",
         folder / "own.safetensors",
     )
-    tensors = stored_tensors(build_detector(describe(cfg)[0], list(map(str, range(20))), None))
+    tensors = stored_tensors(create_detector(describe(cfg)[0], list(map(str, range(20))), None))
     weights.write_bytes(
         struct.pack("<3iq", 0, 2, 0, 0) + b"".join(x.detach().numpy().tobytes() for x in tensors)
     )

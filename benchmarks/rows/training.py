@@ -20,10 +20,11 @@ SOFT_TEACHER_BATCH = 1, 4  # labeled and unlabeled, as on each GPU of MMDetectio
 def train_watched(watch, **settings):
     """Train, with `watch(stage, take_step)` in the place of each step."""
     import fewbox
-    from fewbox.training.step import Stepper
+    from fewbox.training.trainer import Trainer
 
-    step = Stepper.__call__
-    Stepper.__call__ = lambda self, stage, *rest: watch(stage, lambda: step(self, stage, *rest))
+    fewbox.keep_freed_memory()  # as the command does
+    step = Trainer.step
+    Trainer.step = lambda self, stage, *rest: watch(stage, lambda: step(self, stage, *rest))
     fewbox.train(**settings, checkpoint_every=10**6, overwrite=True)
 
 

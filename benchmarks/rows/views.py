@@ -11,22 +11,22 @@ SIZE, BATCH = 384, 8
 def our_views(turns, folder):
     from dataclasses import replace
 
-    from fewbox.batches import to_floats
-    from fewbox.data.images import list_images
-    from fewbox.data.stores import ImageStore
-    from fewbox.data.streams import Stream
-    from fewbox.hardware import Hardware
-    from fewbox.stored import to_settings
-    from fewbox.training.presets import PRESETS
+    from fewbox.config.parsing import to_settings
+    from fewbox.core.hardware import Hardware
+    from fewbox.datasets.images import list_images
+    from fewbox.loading.loader import DataLoader
+    from fewbox.loading.reader import ImageReader
+    from fewbox.recipes.presets import PRESETS
 
-    Hardware.choose("cpu")
     augment = PRESETS["unbiased-teacher-v2-fcos"]()["augment"] | {"scale": (1, 1)}
     settings, paths = to_settings({"image_size": SIZE, "augment": augment}, "views"), list_images([folder])
     for _ in turns:
-        stream = Stream(paths, BATCH, (0, 0), 1, settings, ImageStore(settings, None))
+        loader = DataLoader(
+            {"labeled": paths}, 0, 1, settings, reader := ImageReader(Hardware.choose("cpu"), None)
+        )
         for step in range(len(paths) // BATCH):
-            views = stream.views(step)
-            replace(views, weak=to_floats(views.weak)).strong_where([True] * BATCH)
+            views = loader.views("labeled", step, range(BATCH))
+            replace(views, weak=reader.to_floats(views.weak)).strong_where([True] * BATCH)
 
 
 def stock_views(turns, folder):
@@ -34,7 +34,7 @@ def stock_views(turns, folder):
     from PIL import Image
     from torchvision.transforms import v2
 
-    from fewbox.data.photometric import ERASINGS
+    from fewbox.loading.views import ERASINGS
 
     weak = v2.Compose([v2.Resize(None, max_size=SIZE), v2.RandomHorizontalFlip()])
     to_floats = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])

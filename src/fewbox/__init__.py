@@ -19,16 +19,25 @@ if TYPE_CHECKING:
     from fewbox.api.tree import tree as tree
     from fewbox.api.yolo import anchors as anchors
     from fewbox.api.yolo import import_darknet as import_darknet
-    from fewbox.boxes import Detections as Detections
-    from fewbox.errors import InputError as InputError
-    from fewbox.inference.model import Model as Model
+    from fewbox.core.boxes import Detections as Detections
+    from fewbox.core.errors import InputError as InputError
+    from fewbox.core.system_memory import keep_freed_memory as keep_freed_memory
+    from fewbox.predictors.base import Predictor as Predictor
+    from fewbox.predictors.ensemble import TTA as TTA
+    from fewbox.predictors.ensemble import Ensemble as Ensemble
+    from fewbox.predictors.model import Model as Model
+    from fewbox.predictors.tiles import Tiles as Tiles
 
 # Each name is imported on first use, so that work which needs no torch starts at once.
 _MODULES = {
-    "Detections": "boxes",
-    "InputError": "errors",
-    "Model": "inference.model",
+    "Detections": "core.boxes",
+    "Ensemble": "predictors.ensemble",
+    "InputError": "core.errors",
+    "Model": "predictors.model",
+    "Predictor": "predictors.base",
     "Run": "api.training",
+    "TTA": "predictors.ensemble",
+    "Tiles": "predictors.tiles",
     "anchors": "api.yolo",
     "check": "api.data",
     "convert": "api.data",
@@ -36,6 +45,7 @@ _MODULES = {
     "evaluate": "api.scoring",
     "export": "api.inference",
     "import_darknet": "api.yolo",
+    "keep_freed_memory": "core.system_memory",
     "load": "api.inference",
     "predict": "api.inference",
     "pretrain": "api.training",

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fewbox.classes.tree import MissingClass, Tree, tree_for
 from fewbox.classes.tree_files import darknet_files, outline, read_tree
-from fewbox.errors import InputError
+from fewbox.core.errors import InputError
 
 DEFECTS = {"defect": None, "crack": "defect", "hairline": "crack", "wide crack": "crack", "pit": "defect"}
 

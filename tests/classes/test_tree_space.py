@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from fewbox.batches import BoxBatch
 from fewbox.classes.tree import Tree, fitted
 from fewbox.classes.tree_files import read_tree
 from fewbox.classes.tree_space import class_space, one_name_each
+from fewbox.core.batches import BoxBatch
 
 TREE = Tree(["animal", "car", "dog", "cat", "terrier", "poodle"], [-1, -1, 0, 0, 2, 2], [""] * 6)
 CLASSES = ["terrier", "dog", "car", "poodle", "cat"]

@@ -6,7 +6,7 @@ import pytest
 import fewbox
 from fewbox.classes import wordnet
 from fewbox.classes.tree_files import read_tree
-from fewbox.errors import InputError
+from fewbox.core.errors import InputError
 
 
 def ancestors(tree, name):

@@ -5,8 +5,8 @@ from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from fewbox.boxes import Detections
-from fewbox.data.dataset import Dataset, Kind, Sample
+from fewbox.core.boxes import Detections
+from fewbox.datasets.dataset import Dataset, Kind, Sample
 
 CLASSES = ("ant", "bee", "cat")
 NINE = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100")

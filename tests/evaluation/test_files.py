@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from evaluation.scenes import NINE, run_pycocotools
 
-from fewbox.data.detections import read_detections
-from fewbox.data.read import read_dataset
+from fewbox.datasets.detections import read_detections
+from fewbox.datasets.read import read_dataset
 from fewbox.evaluation.scores import score
 
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from evaluation.scenes import CLASSES, detections, oracle, random_found, random_truth, sample
 
-from fewbox.data.dataset import Dataset
+from fewbox.datasets.dataset import Dataset
 from fewbox.evaluation.intervals import Gain, compare, interval, weighted_ap
 from fewbox.evaluation.scores import score
 from fewbox.evaluation.table import tabulate
+
+BOX = [0, 0, 9, 9]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -16,19 +18,27 @@ def test_weights_equal_pycocotools_on_repeated_images(seed):
     found = random_found(seed, truth)
     drawn = np.random.default_rng(seed).integers(6, size=6)
     repeated = Dataset(CLASSES, [replace(truth.samples[index], id=k) for k, index in enumerate(drawn)])
-    weights = np.array([np.ones(6), np.bincount(drawn, minlength=6)])
+    ids = [truth.samples[index].id for index in drawn]
+    weights = np.array([np.ones(6), np.bincount(ids, minlength=6)])
     expected = oracle(truth, found).stats[0], oracle(repeated, [found[index] for index in drawn]).stats[0]
     assert weighted_ap(tabulate(truth, found), weights) == pytest.approx(expected)
 
 
-def test_interval_is_as_wide_as_ap_varies_between_data_sets():
-    truths = [random_truth(seed, images=40) for seed in range(60)]
-    pairs = [(truth, random_found(seed, truth)) for seed, truth in enumerate(truths)]
-    figures = [score(*pair).AP for pair in pairs]
-    low, high = interval(*pairs[0])
-    assert low < figures[0] < high
-    assert high - low == pytest.approx(2 * 1.96 * np.std(figures), rel=0.3)
-    assert interval(*pairs[0]) == (low, high)
+def test_intervals_cover_the_figure_of_the_whole_set():
+    whole = random_truth(0, images=600)
+    baseline, better = random_found(0, whole), random_found(1, whole, error=0.08)
+    whole_ap = score(whole, better).AP
+    whole_gain = whole_ap - score(whole, baseline).AP
+    covered, figures, widths = [], [], []
+    for drawn in np.random.default_rng(0).integers(600, size=(40, 30)):
+        truth = Dataset(CLASSES, [whole.samples[index] for index in drawn])
+        first, second = ([found[index] for index in drawn] for found in (baseline, better))
+        gain, (low, high) = compare(truth, first, second), interval(truth, second)
+        covered.append((low <= whole_ap <= high, gain.low <= whole_gain <= gain.high))
+        figures.append(score(truth, second).AP)
+        widths.append(high - low)
+    assert np.mean(covered, axis=0).min() >= 0.9
+    assert np.mean(widths) < 6 * np.std(figures)  # and not by being wide
 
 
 def test_compare_tells_a_gain_from_luck():
@@ -41,8 +51,28 @@ def test_compare_tells_a_gain_from_luck():
     assert compare(truth, baseline, baseline) == Gain(0, 0, 0)  # the resamples are paired
 
 
-@pytest.mark.parametrize("samples", [[], [sample([])], [sample([[0, 0, 9, 9]]), sample([])]])
-def test_under_two_boxed_images_rule_nothing_out(samples):
-    truth, found = Dataset(CLASSES, samples), [detections([[0, 0, 9, 9]], [0.9])] * len(samples)
-    assert interval(truth, found) == (0, 1)
-    assert compare(truth, found, found) == Gain(0, -1, 1)
+def half_found(labels, empty=0):
+    """One object in each image, found in every other one."""
+    truth = Dataset(CLASSES, [sample([BOX], [label]) for label in labels] + [sample([])] * empty)
+    found = [detections([BOX], [0.9], [label])[: k % 2] for k, label in enumerate(labels)]
+    return truth, found + [detections([], [])] * empty
+
+
+@pytest.mark.parametrize(("images", "empty"), [(0, 0), (0, 30), (2, 0), (19, 30)])
+def test_under_twenty_images_with_objects_give_no_interval(images, empty):
+    truth, found = half_found([0] * images, empty)
+    gain = compare(truth, [seen[:0] for seen in found], found)
+    assert (interval(truth, found), gain.low, gain.high) == (None, None, None)
+    assert pytest.approx(images // 2 / max(images, 1), abs=0.01) == gain.AP
+
+
+@pytest.mark.parametrize(("rare", "has_interval"), [(9, False), (10, True)])
+def test_a_rare_class_rules_out_the_interval_of_map_but_not_that_of_a_difference(rare, has_interval):
+    truth, found = half_found([0] * (20 - rare) + [1] * rare)
+    assert (interval(truth, found) is not None) == has_interval
+    assert compare(truth, [seen[:0] for seen in found], found).low > 0
+
+
+@pytest.mark.parametrize("found", [detections([], []), detections([BOX], [0.9])])
+def test_all_wrong_or_all_right_is_not_certainty(found):
+    assert interval(Dataset(CLASSES, [sample([BOX])] * 30), [found] * 30) is None

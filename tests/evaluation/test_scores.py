@@ -5,7 +5,7 @@ import pytest
 from evaluation.scenes import CLASSES, NINE, detections, oracle, random_found, random_truth, sample
 from pycocotools.mask import iou
 
-from fewbox.data.dataset import Dataset
+from fewbox.datasets.dataset import Dataset
 from fewbox.evaluation.scores import score
 
 BOX, OTHER, FAR = [0, 0, 40, 40], [100, 0, 140, 40], [200, 200, 240, 240]
@@ -62,7 +62,7 @@ def test_a_crowded_image_keeps_cocos_figure_and_says_so(caplog):
     scores = score(truth, found)
     assert (scores.AP, scores.AP_uncapped) == pytest.approx((oracle(truth, found).stats[0], 1))
     assert scores.crowded_images == 1
-    assert "AP is 50.5, and 100.0" in caplog.text
+    assert "mAP is 50.5, and 100.0" in caplog.text
     assert score(truth, [detections([], [])]).AP_uncapped == 0
 
 

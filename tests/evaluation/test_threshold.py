@@ -1,7 +1,7 @@
 import pytest
 from evaluation.scenes import CLASSES, detections, sample
 
-from fewbox.data.dataset import Dataset
+from fewbox.datasets.dataset import Dataset
 from fewbox.evaluation.threshold import operating_threshold
 
 BOX, FAR = [0, 0, 40, 40], [200, 200, 240, 240]

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fewbox.batches import Images
-from fewbox.inference.model import build_detector
+from fewbox.config.parsing import to_settings
+from fewbox.core.batches import Images
 from fewbox.methods.csd import box_consistency, class_consistency, compare_with_mirror, ramp
-from fewbox.stored import to_settings
+from fewbox.models import create_detector
 
 
 def test_the_weight_rises_stays_and_falls():
@@ -38,7 +38,7 @@ class BlockMeans(torch.nn.Module):
 def test_a_network_with_no_handedness_agrees_with_its_mirror_image(name):
     torch.manual_seed(0)
     values = {"detector": name, "backbone": "test_resnet", "network": {"weights": "random", "width": 12}}
-    detector = build_detector(to_settings(values, "test"), ["a", "b"], None)
+    detector = create_detector(to_settings(values, "test"), ["a", "b"], None)
     detector.backbone, detector.pyramid = torch.nn.Identity(), BlockMeans()
     images, step = (
         Images(torch.randn(2, 3, 64, 96), torch.tensor([[96.0, 64]] * 2)),

@@ -9,7 +9,7 @@ import fewbox
 EITHER = ("supervised", "unbiased-teacher-v2", "unbiased-teacher", "stac", "csd")
 PAIRINGS = [(method, detector) for method in EITHER for detector in ("fcos", "faster-rcnn")]
 PAIRINGS += [("soft-teacher", "faster-rcnn"), ("strong-weak", "faster-rcnn")]
-STAGES = {"supervised": ["supervised"], "stac": ["teacher", "student"], "csd": ["consistency"]}
+STAGES = {"supervised": ["supervised"], "stac": ["teacher", "labelling", "student"], "csd": ["consistency"]}
 SMALL = {"faster_rcnn": {"hidden": 32, "proposals": 32, "regions": 16}, "backbone": "test_resnet"}
 
 
@@ -20,8 +20,9 @@ def without_report(monkeypatch):
 
 @pytest.mark.parametrize(("method", "detector"), PAIRINGS)
 def test_a_short_run_has_every_phase_and_predicts(method, detector, shapes, tiny, tmp_path):
+    small = SMALL if detector == "faster-rcnn" else {"backbone": "test_resnet"}
     run = fewbox.train(
-        labeled=shapes, out=tmp_path, method=method, detector=detector, steps=6, **tiny | SMALL
+        labeled=shapes, out=tmp_path, method=method, detector=detector, steps=6, **tiny | small
     )
     assert [stage["name"] for stage in run.metrics["stages"]] == STAGES.get(
         method, ["burn-in", "mutual learning"]

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fewbox.batches import BoxBatch, Images, Targets
-from fewbox.inference.model import build_detector
+from fewbox.config.parsing import to_settings
+from fewbox.core.batches import BoxBatch, Images, Targets
 from fewbox.methods.soft_teacher import jittered, spread, steady_boxes
-from fewbox.stored import to_settings
+from fewbox.models import create_detector
 
 BOX = torch.tensor([10.0, 10, 60, 30])
 
@@ -36,7 +36,7 @@ def test_a_box_is_steady_if_it_is_a_candidate_and_its_copies_come_back():
 def test_background_counts_as_far_as_the_teacher_believes_in_it():
     torch.manual_seed(0)
     values = {"detector": "faster-rcnn", "backbone": "test_resnet", "network": {"weights": "random"}}
-    detector = build_detector(to_settings(values, "test"), ["a"], None)
+    detector = create_detector(to_settings(values, "test"), ["a"], None)
     targets = Targets(BoxBatch.of(BOX[None, None], torch.tensor([[0]])), torch.tensor([[True]]))
     matches = detector.match(detector(Images(torch.rand(1, 3, 64, 64), torch.full((1, 2), 64.0))), targets)
     none, half, whole = (

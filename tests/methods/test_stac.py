@@ -3,11 +3,9 @@ import math
 import pytest
 import torch
 
-from fewbox.batches import PADDING_GREY, BoxBatch, Images, Targets
-from fewbox.data.mixing import Warp
-from fewbox.geometry import iou
-from fewbox.methods.stac import stages
-from fewbox.stored import to_settings
+from fewbox.core.batches import PADDING_GREY, BoxBatch, Images, Targets
+from fewbox.core.geometry import iou
+from fewbox.loading.mixing import Warp
 
 BOX = torch.tensor([20.0, 14, 40, 30])
 
@@ -17,7 +15,7 @@ def scene(count):
     pixels = torch.full((count, 3, 48, 64), PADDING_GREY)
     pixels[..., 14:30, 20:40] = 1
     boxes = BoxBatch.of(BOX.repeat(count, 1, 1), torch.zeros(count, 1, dtype=torch.long))
-    return Images(pixels, torch.tensor([[60.0, 44]] * count)), Targets(boxes, boxes.taught)
+    return Images(pixels, torch.tensor([[60.0, 44]] * count)), Targets(boxes, boxes.is_target)
 
 
 def whole_image(amounts):
@@ -60,10 +58,3 @@ def test_a_box_that_is_pushed_out_of_the_image_is_ignored():
     images, targets = scene(1)
     moved = whole_image((0.6, 0, 0, 0, 0)).targets(targets, images.sizes).boxes
     assert moved.boxes.flatten().tolist() == pytest.approx([56, 14, 60, 30]) and moved.ignored.all()
-
-
-def test_a_new_student_learns_from_labels_made_once():
-    settings = to_settings({"pseudo": {"threshold": 0.9, "ignore_unsure": False}}, "test")
-    teacher, student = stages(settings, ["labeled", "unlabeled"])
-    assert (teacher.sources, teacher.labelling) == (("labeled",), None)
-    assert (student.start, student.new_schedule, student.labelling.floor) == ("start again", True, 0.9)

@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 import fewbox
-from fewbox.batches import BoxBatch, Images, Targets
-from fewbox.data.mixing import mix, mixup, mosaic
-from fewbox.methods.strong_weak import grade, tiers
-from fewbox.settings.two_stage import StrongWeakSettings
+from fewbox.config.two_stage import StrongWeakSettings
+from fewbox.core.batches import BoxBatch, Images, Targets
+from fewbox.loading.mixing import mix, mixup, mosaic
+from fewbox.methods.strong_weak import grade, head_masks
 
 PAPER = StrongWeakSettings(agreement=0.6, floor=0.5)
 
@@ -34,13 +34,13 @@ def graded(scores, qualities, box=(2.0, 2, 6, 4)):
 )
 def test_the_table_of_clean_and_dirty(score, quality, tier):
     box = graded([[score]], [[quality]])
-    masks = {"clean": box.clean, "dirty": box.dirty, "dropped": ~box.taught}
+    masks = {"clean": box.clean, "dirty": box.dirty, "dropped": ~box.is_target}
     assert [name for name, mask in masks.items() if mask] == [tier]
 
 
 def test_a_dirty_box_teaches_the_weak_head_all_or_its_good_half():
     boxes = graded([[0.9, 0.9, 0.6]], [[0.9, 0.5, 0.9]])
-    whole, half = tiers(boxes, PAPER), tiers(boxes, replace(PAPER, dirty="good-half"))
+    whole, half = head_masks(boxes, PAPER), head_masks(boxes, replace(PAPER, dirty="good-half"))
     assert whole.strong.tolist() == half.strong.tolist() == [[True, False, False]]
     assert whole.weak_class.all() and whole.weak_box.all()
     assert (half.weak_class.tolist(), half.weak_box.tolist()) == (
@@ -79,7 +79,7 @@ def test_mosaic_tiles_four_images_and_each_box_keeps_its_tier(batch):
 
 @pytest.mark.parametrize(("mosaics", "mixups", "boxes"), [(0, 0, 1), (0, 1, 2), (1, 0, 4), (1, 1, 8)])
 def test_each_kind_of_mixing_is_a_setting(batch, mosaics, mixups, boxes):
-    assert mix(*batch, mosaics, mixups)[1].boxes.taught.sum(1).tolist() == [boxes] * 4
+    assert mix(*batch, mosaics, mixups)[1].boxes.is_target.sum(1).tolist() == [boxes] * 4
 
 
 @pytest.mark.parametrize(("keep", "heads"), [("teacher", 2), ("student", 1)])

@@ -1,14 +1,12 @@
 import pytest
 
 import fewbox
-from fewbox.methods.unbiased_teacher import UNBIASED_TEACHER
-from fewbox.stored import to_settings
 
 
 @pytest.mark.parametrize(
     ("method", "box_loss", "learns_edges"),
     [
-        ("unbiased-teacher", "confidence", False),
+        ("unbiased-teacher", "none", False),
         ("unbiased-teacher-v2", "none", False),
         ("unbiased-teacher-v2", "confidence", True),
     ],
@@ -23,8 +21,8 @@ def test_only_the_second_version_learns_the_edges_of_pseudo_boxes(
     assert learnt == {"class", "class/rpn"} | ({"box"} if learns_edges else set())
 
 
-def test_a_burn_in_without_a_share_is_left_out():
-    planned = UNBIASED_TEACHER.stages(
-        to_settings({"pseudo": {"burn_in": 0}}, "test"), ["labeled", "unlabeled"]
+def test_a_burn_in_without_a_share_is_left_out(shapes, tiny, tmp_path):
+    run = fewbox.train(
+        labeled=shapes, out=tmp_path, method="unbiased-teacher", steps=2, pseudo={"burn_in": 0}, **tiny
     )
-    assert [(stage.name, stage.share) for stage in planned] == [("mutual learning", 1)]
+    assert [(stage["name"], stage["steps"]) for stage in run.metrics["stages"]] == [("mutual learning", 2)]

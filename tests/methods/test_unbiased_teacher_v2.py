@@ -3,12 +3,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fewbox.batches import BoxBatch
-from fewbox.detectors.base import Edges, Loss
-from fewbox.detectors.suppression import Candidates
-from fewbox.methods.base import Step
-from fewbox.methods.pseudo_boxes import pseudo_label, threshold_for_rate
-from fewbox.methods.teaching import weighted_total
+from fewbox.config import Settings
+from fewbox.config.common import PseudoSettings
+from fewbox.core.batches import BoxBatch
+from fewbox.methods.base import Step, weighted_total
+from fewbox.methods.teacher import pseudo_label
 from fewbox.methods.unbiased_teacher_v2 import (
     edge_scores,
     learnt_edges,
@@ -16,8 +15,9 @@ from fewbox.methods.unbiased_teacher_v2 import (
     paper_gate,
     teacher_sure_gate,
 )
-from fewbox.settings import Settings
-from fewbox.settings.common import PseudoSettings
+from fewbox.models.base import Edges, Loss
+from fewbox.models.suppression import Candidates
+from fewbox.pseudo_labels.thresholds import count_matched
 
 TEACHER, STUDENT = torch.tensor([0.1, 0.4, 0.6, 0.1]), torch.tensor([0.3, 0.7, 0.9, 0.15])
 
@@ -61,7 +61,7 @@ def test_the_edge_set_is_ranked_by_class_and_certainty():
 
 def test_a_fitted_threshold_lets_through_the_rate_of_the_labeled_set():
     histogram = torch.tensor([[5.0, 2, 1, 0.5], [5, 2, 1, 0.5]])
-    assert threshold_for_rate(histogram, torch.tensor([1.5, 0.1])).tolist() == [0.5, 1]
+    assert count_matched(histogram, torch.tensor([1.5, 0.1])).tolist() == [0.5, 1]
 
 
 def label(class_scores, box_scores=None, **settings):
@@ -85,7 +85,7 @@ def test_pseudo_boxes_are_chosen_by_the_score_that_is_asked_for():
     by_class, by_box = (
         label(*scores, threshold=0.5, select_by=name).boxes for name in ("class-score", "box-score")
     )
-    assert (lefts(by_class, by_class.taught), lefts(by_box, by_box.taught)) == ([0], [20])
+    assert (lefts(by_class, by_class.is_target), lefts(by_box, by_box.is_target)) == ([0], [20])
 
 
 def test_what_the_teacher_is_unsure_of_is_not_background():
@@ -103,5 +103,5 @@ def test_the_published_rule_takes_the_rest_as_background():
 @pytest.mark.parametrize("settings", [{}, {"threshold": 0.5, "ignore_unsure": False}])
 def test_a_teacher_that_finds_nothing_teaches_no_background(settings):
     targets = label([[0.1, 0.0], [0.0, 0.0]], **settings)
-    assert not targets.boxes.taught.any()
+    assert not targets.boxes.is_target.any()
     assert not targets.negatives.any()

@@ -3,7 +3,7 @@ import pytest
 from evaluation.scenes import detections
 from PIL import Image, ImageFont
 
-from fewbox.report.drawing import class_colour, draw
+from fewbox.core.drawing import class_colour, draw
 
 GREY = (90, 90, 90)
 

@@ -10,6 +10,7 @@ import sys
 import tarfile
 import tempfile
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import timm
@@ -17,8 +18,8 @@ import torch
 from safetensors.torch import save_file
 
 import fewbox
-from fewbox.data.synthetic import write_scenes
-from fewbox.training.step import Stepper
+from fewbox.datasets.synthetic import write_scenes
+from fewbox.training.trainer import Trainer
 
 
 def settings(folder, backbone="test_convnext"):
@@ -33,7 +34,7 @@ def settings(folder, backbone="test_convnext"):
         "width": 8,
         "score_floor": 0,
     }
-    small = {"image_size": 64, "batch": 2, "device": "cpu", "precision": "fp32", "faster_rcnn": {"hidden": 8}}
+    small = {"image_size": 64, "batch": 2, "device": "cpu", "precision": "fp32"}
     return small | {"labeled": folder / "data", "backbone": backbone, "network": network}
 
 
@@ -42,7 +43,7 @@ def main(folder):
     fewbox.tree(["bolt", "nut", "washer"], out=folder / "parts.tree")
     models = {
         "fcos-vit": {"backbone": "test_vit"},
-        "faster-rcnn": {"detector": "faster-rcnn"},
+        "faster-rcnn": {"detector": "faster-rcnn", "faster_rcnn": {"hidden": 8}},
         "yolov2-tree": {"detector": "yolov2", "tree": folder / "parts.tree"},
     }
     expected = {}
@@ -51,16 +52,16 @@ def main(folder):
             fewbox.train(out=run, steps=3, **settings(folder, own.get("backbone", "test_convnext")) | own)
             (folder / f"{name}.safetensors").write_bytes(Path(run, "model.safetensors").read_bytes())
 
-    step = Stepper.__call__
+    step, calls = Trainer.step, count()
 
     def stopping_step(self, *arguments):
-        if self.state.record.steps == 3:
+        if next(calls) == 3:
             signal.raise_signal(signal.SIGINT)
         return step(self, *arguments)
 
-    Stepper.__call__ = stopping_step
+    Trainer.step = stopping_step
     with suppress(KeyboardInterrupt):
-        fewbox.train(out=folder / "run", steps=8, **settings(folder))
+        fewbox.train(out=folder / "run", steps=8, fcos={"regions": 0}, **settings(folder))
     for name in [*(f"{name}.safetensors" for name in models), "run"]:
         found = fewbox.load(folder / name, precision="fp32").predict(folder / "data" / "0000.jpg", 0)[:3]
         expected[name] = {
@@ -70,7 +71,7 @@ def main(folder):
         }
     (folder / "expected.json").write_text(json.dumps(expected))
 
-    for name in ("backbone.safetensors", "run/report.html"):
+    for name in ("backbone.safetensors", "run/report.html", ".parts.tree.fewbox"):
         (folder / name).unlink()
     for file in (folder / "run" / "config.yaml", folder / "run" / "images.json"):
         file.write_text(file.read_text().replace(str(folder), "/STORED"))

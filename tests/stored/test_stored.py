@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import fewbox
 
 
-@pytest.fixture(params=["format-1.tar.xz"])
+@pytest.fixture(params=sorted(file.name for file in Path(__file__).parent.glob("format-*.tar.xz")))
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     with tarfile.open(Path(__file__).with_name(request.param)) as archive:
@@ -41,6 +41,26 @@ def test_the_run_resumes_and_its_config_and_tree_train(stored):
     }
     assert fewbox.train(out=stored / "again", steps=3, **again).metrics["steps"] == 3
     assert fewbox.load(stored / "again").detector.classes.size > 3
+
+
+def test_a_run_whose_labels_changed_is_refused_and_left_as_it_was(stored):
+    labels, checkpoint = stored / "data" / "labels.json", stored / "run" / "checkpoint.safetensors"
+    coco, before = json.loads(labels.read_text()), checkpoint.read_bytes()
+    coco["annotations"][0]["bbox"][2] += 1
+    labels.write_text(json.dumps(coco))
+    with pytest.raises(fewbox.InputError, match="labeled images: 1 changed"):
+        fewbox.train(resume=stored / "run")
+    assert checkpoint.read_bytes() == before
+
+
+@pytest.mark.parametrize("stored", ["format-1-release-0.1.0.tar.xz"], indirect=True)
+@pytest.mark.parametrize(("stage", "is_scored"), [("first round", True), ("second round", False)])
+def test_an_upgraded_run_is_not_scored_on_images_that_it_trained_on(stored, stage, is_scored):
+    path = stored / "run" / "checkpoint.safetensors"
+    with safe_open(path, "pt") as file:
+        header = {"fewbox.checkpoint": file.metadata()["fewbox.checkpoint"].replace("first round", stage)}
+    save_file({name: each.clone() for name, each in load_file(path).items()}, path, header)
+    assert bool(fewbox.train(resume=stored / "run").metrics["val"]) == is_scored
 
 
 @pytest.mark.parametrize("kind", ["model", "checkpoint"])

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 import fewbox
-from fewbox.detectors import fcos_head
-from fewbox.training import ranks
-from fewbox.training.step import Stepper
+from fewbox.core import ranks
+from fewbox.models import fcos_head
+from fewbox.training.trainer import Trainer
 
-fcos_head.CLASS_PRIOR = 0.4  # so that even a new teacher gives pseudo boxes
-gradients = Stepper.gradients
+fcos_head.CLASS_PRIOR = 0.4  # so that even a new teacher gives pseudo-labels
+gradients = Trainer.gradients
 
 
 def run(out, settings, fault=None):
@@ -28,13 +28,13 @@ def run(out, settings, fault=None):
             parts = [spoil(part, fault, len(steps), out) for part in parts]
         result = gradients(self, stage, parts, progress)
         seen = {f"gradient/{index}": p.grad for index, p in enumerate(self.trained) if p.grad is not None}
-        seen |= {f"teacher/{name}": value for name, value in self.state.teacher.state_dict().items()}
+        seen |= {f"teacher/{name}": value for name, value in self.teacher.state_dict().items()}
         save_file(
             {name: value.contiguous() for name, value in seen.items()}, f"{out}.{ranks.index()}.safetensors"
         )
         return result
 
-    Stepper.gradients = watched
+    Trainer.gradients = watched
     fewbox.train(out=out, **settings)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import fewbox
-from fewbox.training.step import Stepper
+from fewbox.training.trainer import Trainer
 
 READS = {"item", "tolist", "cpu", "numpy", "nonzero", "masked_select", "unique", "__bool__", "__int__"}
 READS |= {"__float__", "__index__", "greedy_nms.default"}  # the last copies its boxes to the host, once
@@ -38,7 +38,7 @@ class Reads(TorchFunctionMode):
     ],
 )
 def test_a_step_reads_only_a_few_values(shapes, tiny, tmp_path, monkeypatch, recipe, most):
-    steps, take_step = [], Stepper.__call__
+    steps, take_step = [], Trainer.step
 
     def counted(*arguments):
         with Reads() as reads:
@@ -46,7 +46,7 @@ def test_a_step_reads_only_a_few_values(shapes, tiny, tmp_path, monkeypatch, rec
         steps.append(reads.counts)
         return result
 
-    monkeypatch.setattr(Stepper, "__call__", counted)
+    monkeypatch.setattr(Trainer, "step", counted)
     monkeypatch.setattr("fewbox.report.page.write_report", lambda *_, **__: None)
     fewbox.train(labeled=shapes, out=tmp_path, steps=4, **tiny | recipe | {"batch": 10})
     assert all(0 < counts.total() <= most for counts in steps), steps

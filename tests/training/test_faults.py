@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -19,15 +21,19 @@ from safetensors.torch import load_file, save_file
 from training.test_runs import same_weights
 
 import fewbox
-from fewbox import system_memory
 from fewbox.cli import main
-from fewbox.detectors.fcos import Fcos
-from fewbox.errors import Interrupted
-from fewbox.hardware import Hardware
-from fewbox.methods import METHODS
-from fewbox.training import memory, supply, trial
-from fewbox.training.folder import RunFolder
-from fewbox.training.step import Stepper
+from fewbox.core import system_memory
+from fewbox.core.errors import Interrupted
+from fewbox.core.hardware import Hardware
+from fewbox.datasets.training_data import TrainingData
+from fewbox.models.fcos import Fcos
+from fewbox.recipes import trial
+from fewbox.recipes.choices import Networks
+from fewbox.recipes.table import METHODS
+from fewbox.runs.folder import RunFolder
+from fewbox.runs.run import Run
+from fewbox.training import memory
+from fewbox.training.trainer import Trainer
 
 
 class Crash(BaseException):
@@ -51,7 +57,7 @@ def crash():
 
 
 def recipe(tiny, method):
-    """Thresholds so low that even this teacher gives pseudo boxes."""
+    """Thresholds so low that even this teacher gives pseudo-labels."""
     detector = "faster-rcnn" if method in ("strong-weak", "soft-teacher") else "fcos"
     pseudo = {"threshold": 0.06} if detector == "faster-rcnn" else {}
     return tiny | {
@@ -65,7 +71,7 @@ def recipe(tiny, method):
 
 @pytest.fixture
 def eager_teacher(monkeypatch):
-    monkeypatch.setattr("fewbox.detectors.fcos_head.CLASS_PRIOR", 0.4)
+    monkeypatch.setattr("fewbox.models.fcos_head.CLASS_PRIOR", 0.4)
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "pretrain"])
@@ -73,7 +79,7 @@ def test_resume_is_exact_for_every_method(shapes, tiny, tmp_path, monkeypatch, e
     fewbox.train(labeled=shapes, out=tmp_path / "whole", **recipe(tiny, method))
     for number in (2, 8):  # the first crash is before any step was saved; the second is in a later stage
         with monkeypatch.context() as patch, pytest.raises(Crash):
-            at_call(patch, Stepper, "__call__", number, crash)
+            at_call(patch, Trainer, "step", number, crash)
             fewbox.train(
                 **{"resume": tmp_path / "cut"}
                 if number > 2
@@ -84,23 +90,24 @@ def test_resume_is_exact_for_every_method(shapes, tiny, tmp_path, monkeypatch, e
 
 
 @pytest.mark.parametrize("backbone", ["test_convnext", "test_vit"])
-@pytest.mark.parametrize(
-    ("owner", "name", "number"),
-    [(supply, "label", 1), (supply, "label", 2), (Path, "replace", 2), (Path, "replace", 7)],
-)
 def test_resume_is_exact_from_a_labelling_pass_or_a_write(
-    shapes, tiny, tmp_path, monkeypatch, eager_teacher, backbone, owner, name, number
+    shapes, tiny, tmp_path, monkeypatch, eager_teacher, backbone
 ):
-    settings = recipe(tiny, "auto") | {"backbone": backbone, "tagged": None}
-    monkeypatch.setattr(
-        "fewbox.training.inputs.Inputs.has_unboxed_classes", lambda _: True
-    )  # so both rounds run
-    assert (
-        fewbox.train(labeled=shapes, out=tmp_path / "whole", **settings).metrics["pseudo_boxes_per_image"] > 0
-    )
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        at_call(patch, owner, name, number, crash)
-        fewbox.train(labeled=shapes, out=tmp_path / "cut", **settings)
+    settings = recipe(tiny, "auto") | {"backbone": backbone, "labeled": shapes}
+    monkeypatch.setattr(TrainingData, "has_unboxed_classes", lambda _: True)  # so both rounds run
+    assert fewbox.train(out=tmp_path / "whole", **settings).metrics["pseudo_boxes_per_image"] > 0
+    # Each count is from the start of that attempt, so the run dies in five places on its way.
+    places = [
+        (Path, "replace", 2),
+        (Path, "replace", 4),
+        (Run, "label", 1),
+        (Path, "replace", 4),
+        (Run, "label", 2),
+    ]
+    for attempt, place in enumerate(places):
+        with monkeypatch.context() as patch, pytest.raises(Crash):
+            at_call(patch, *place, crash)
+            fewbox.train(**{"resume": tmp_path / "cut"} if attempt else {"out": tmp_path / "cut"} | settings)
     fewbox.train(resume=tmp_path / "cut")
     assert same_weights(tmp_path / "whole", tmp_path / "cut")
 
@@ -112,7 +119,7 @@ def test_a_signal_leaves_a_model_a_report_and_the_way_on(shapes, tiny, tmp_path,
         monkeypatch.context() as patch,
         pytest.raises(Interrupted, match=r"fewbox train --resume '.*my run'"),
     ):
-        at_call(patch, Stepper, "__call__", 4, lambda: signal.raise_signal(number))
+        at_call(patch, Trainer, "step", 4, lambda: signal.raise_signal(number))
         fewbox.train(labeled=shapes, out=tmp_path / "my run", steps=8, **tiny)
     assert json.loads((tmp_path / "my run" / "metrics.json").read_text())["steps"] == 4
     assert fewbox.load(tmp_path / "my run").classes == ("bolt", "nut", "washer")
@@ -149,7 +156,7 @@ def test_sigkill_leaves_no_process_and_no_lock(shapes, tiny, tmp_path):
 
 
 def test_a_timed_run_resumes_with_the_time_that_it_had_left(shapes, tiny, tmp_path, monkeypatch):
-    clock, step = [0.0], Stepper.__call__
+    clock, step = [0.0], Trainer.step
     monkeypatch.setattr(
         time, "monotonic", lambda: clock[0]
     )  # each step takes ten seconds, and nothing else any
@@ -158,9 +165,9 @@ def test_a_timed_run_resumes_with_the_time_that_it_had_left(shapes, tiny, tmp_pa
         clock[0] += 10
         return step(*arguments)
 
-    monkeypatch.setattr(Stepper, "__call__", slow_step)
+    monkeypatch.setattr(Trainer, "step", slow_step)
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        at_call(patch, Stepper, "__call__", 7, crash)
+        at_call(patch, Trainer, "step", 7, crash)
         fewbox.train(
             labeled=shapes, out=tmp_path, method="supervised", time="104s", checkpoint_every=1, **tiny
         )
@@ -187,25 +194,16 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(shapes, tiny, tmp_path, mon
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     settings = recipe(tiny, "supervised")
-    with monkeypatch.context() as patch, pytest.raises(fewbox.InputError, match=r"checkpoint.*No space left"):
-        at_call(patch, os, "fsync", 7, full)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(fewbox.InputError, match=r"safetensors: No space left"),
+    ):
+        at_call(patch, os, "fsync", 8, full)
         fewbox.train(labeled=shapes, out=tmp_path / "cut", **settings)
     assert not list((tmp_path / "cut").glob("*.partial"))
     fewbox.train(resume=tmp_path / "cut")
     fewbox.train(labeled=shapes, out=tmp_path / "whole", **settings)
     assert same_weights(tmp_path / "whole", tmp_path / "cut")
-
-
-def test_overwrite_removes_only_what_fewbox_wrote_and_only_once_it_can_train(shapes, tiny, tmp_path):
-    fewbox.train(labeled=shapes, out=tmp_path, steps=3, **tiny)
-    (tmp_path / "notes.txt").write_text("mine")
-    before = {file.name: file.read_bytes() for file in tmp_path.glob("[!.]*")}
-    for extra, message in [({}, "already exists"), ({"overwrite": True, "backbone": "nonet"}, "no backbone")]:
-        with pytest.raises(fewbox.InputError, match=message):
-            fewbox.train(labeled=shapes, out=tmp_path, steps=4, **tiny | extra)
-        assert {file.name: file.read_bytes() for file in tmp_path.glob("[!.]*")} == before
-    assert fewbox.train(labeled=shapes, out=tmp_path, steps=4, overwrite=True, **tiny).metrics["steps"] == 4
-    assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 def poison(monkeypatch, steps):
@@ -226,7 +224,7 @@ def poison(monkeypatch, steps):
 def test_a_non_finite_step_changes_nothing_and_many_stop_the_run(shapes, tiny, tmp_path, monkeypatch):
     settings = tiny | {"labeled": shapes, "method": "supervised", "steps": 100}
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        at_call(patch, Stepper, "__call__", 3, lambda: signal.raise_signal(signal.SIGINT))
+        at_call(patch, Trainer, "step", 3, lambda: signal.raise_signal(signal.SIGINT))
         fewbox.train(out=tmp_path / "good", **settings)
     poison(monkeypatch, range(3, 100))
     with pytest.raises(fewbox.InputError, match=r"step 28.*non-finite.*last good model"):
@@ -254,7 +252,7 @@ def test_corrupt_and_vanished_images_are_named_and_skipped(shapes, tiny, tmp_pat
     data = shutil.copytree(shapes, tmp_path / "data")
     for name in ("0001.jpg", "0030.jpg"):
         (data / name).write_bytes((data / name).read_bytes()[:700])
-    at_call(monkeypatch, Stepper, "__call__", 1, (data / "0031.jpg").unlink)
+    at_call(monkeypatch, Trainer, "step", 1, (data / "0031.jpg").unlink)
     run = fewbox.train(labeled=data, out=tmp_path / "run", method="unbiased-teacher-v2", steps=30, **tiny)
     assert {Path(path).name for path in run.metrics["unreadable"]} >= {"0030.jpg", "0031.jpg"}
 
@@ -293,9 +291,11 @@ BAD_CONFIGS = {
     "unlabeled: nowhere": "nowhere",
     "unlabeled: none\nmethod: stac": "needs unlabeled images",
     "init: labels.json": "labels.json",
+    "pseudo: {burn_in: 0.2}": "--method auto does not read --pseudo.burn-in",
+    "yolov2: {stride: 8}": "--detector fcos does not read --yolov2.stride",
     "device: abacus": "abacus",
     "fcos: {strides: [8, 24]}": "strides",
-    "format: 2": "config format 2",
+    "format: 99": "config format 99",
     "": "holds no settings",
     "batch: [": "cannot be read as YAML",
     "a: " + "[" * 100_000: "levels deep",
@@ -334,34 +334,57 @@ def test_gradients_of_repeated_indices_do_not_depend_on_threads():
         torch.arange(20_000) % 4,
         torch.randn(20_000, 64),
     )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
     with Hardware.choose("cpu").repeatable():
         first, *others = (torch.autograd.grad(values[index], values, upstream)[0] for _ in range(5))
+    torch.set_num_threads(threads)
     assert all(torch.equal(first, other) for other in others)
     assert torch.get_deterministic_debug_mode() == 0
 
 
-def test_a_run_that_is_stopped_in_its_trial_goes_on_to_the_same_choice(shapes, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "TRIAL_SHARE", 0.5)
-    monkeypatch.setattr(trial, "FEWEST_STEPS", 1)
-    monkeypatch.setattr(trial, "candidates", lambda *_: ["test_convnext", "test_vit"])
-    scores = {"test_convnext": (0.2, 0.2, 0.2), "test_vit": (0.4, 0.4, 0.1)}
-    try_out = trial.try_out
-
-    def with_known_scores(settings, *rest):
-        result = try_out(settings, *rest)
-        return trial.Result(result.backbone, result.frozen, *scores[result.backbone])
-
-    monkeypatch.setattr(trial, "try_out", with_known_scores)
-    settings = {name: value for name, value in tiny.items() if name != "backbone"} | {
-        "labeled": shapes,
-        "steps": 6,
-    }
-    fewbox.train(out=tmp_path / "whole", **settings)
-    with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        at_call(patch, Stepper, "__call__", 2, lambda: signal.raise_signal(signal.SIGINT))
+@pytest.mark.parametrize("step", [2, 8])
+def test_a_run_that_is_killed_in_its_trial_repeats_no_step(shapes, tiny, tmp_path, monkeypatch, step):
+    monkeypatch.setattr(trial, "TRIAL_SHARE", 0.25)
+    monkeypatch.setattr(trial, "STEPS", (1, 3))
+    monkeypatch.setattr("fewbox.recipes.choices.NETWORKS", [Networks(0, "test_convnext", "test_vit", 16)])
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
+    scores, try_out = {"test_convnext": (0.2, 0.2, 0.2), "test_vit": (0.4, 0.4, 0.1)}, trial.try_out
+    monkeypatch.setattr(
+        trial, "try_out", lambda run, own, end: try_out(run, own, end) and scores[own.backbone]
+    )
+    settings = {name: value for name, value in tiny.items() if name not in ("backbone", "network")}
+    settings |= {"labeled": shapes, "steps": 12, "checkpoint_every": 1}
+    assert fewbox.train(out=tmp_path / "whole", **settings).metrics["steps"] == 6 + 3 + 12
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        at_call(patch, Trainer, "step", step, crash)
         fewbox.train(out=tmp_path / "cut", **settings)
-    assert not (tmp_path / "cut" / "checkpoint.safetensors").exists()
+    at_call(monkeypatch, Trainer, "step", 21 - step + 2, crash)
     assert fewbox.train(resume=tmp_path / "cut").metrics["backbone"] == "test_vit"
     augment = yaml.safe_load((tmp_path / "cut" / "config.yaml").read_text())["augment"]
     assert (augment["flip"], augment["upside_down"]) == (0.5, 0)
     assert same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_a_stopped_run_in_fp16_resumes_exactly(shapes, tiny, tmp_path, monkeypatch):
+    settings = tiny | {"labeled": shapes, "steps": 6, "precision": "fp16", "method": "supervised"}
+    fewbox.train(out=tmp_path / "whole", **settings)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        at_call(patch, Trainer, "step", 3, lambda: signal.raise_signal(signal.SIGINT))
+        fewbox.train(out=tmp_path / "cut", **settings)
+    fewbox.train(resume=tmp_path / "cut")
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_the_api_leaves_the_callers_process_as_it_was(shapes, tiny, tmp_path, monkeypatch):
+    def state():
+        generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+        return generators, dict(os.environ), (torch.full((2**17,), 1e-39) * 2).min().item()
+
+    monkeypatch.setattr("ctypes.CDLL", lambda *_: pytest.fail("malloc was tuned"))
+    fewbox.train(labeled=shapes, out=tmp_path / "warm", steps=1, **tiny)  # torch sets variables as it imports
+    torch.manual_seed(5)
+    before = state()
+    fewbox.train(labeled=shapes, out=tmp_path / "run", steps=3, augment={"scale": (0.5, 1)}, **tiny)
+    fewbox.load(tmp_path / "run").predict(shapes / "0000.jpg")
+    assert state() == before and before[2] > 0

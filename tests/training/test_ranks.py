@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fewbox.methods import METHODS
+from fewbox.recipes.table import METHODS
 
 WORKER = str(Path(__file__).with_name("rank_worker.py"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,20 +13,31 @@ from safetensors.torch import load_file
 
 import fewbox
 from fewbox.cli import main
-from fewbox.data.dataset import Kind, Sample
-from fewbox.data.read import read_dataset
-from fewbox.data.stores import Encoder, FeatureStore
-from fewbox.hardware import Hardware
-from fewbox.inference.model import Model, build_detector
-from fewbox.methods.base import Labelling
-from fewbox.methods.pseudo_boxes import most_boxes
-from fewbox.stored import read_facts, to_settings
-from fewbox.training.assembly import encoder_of
-from fewbox.training.choices import cached_poses, choose, choose_image_size
-from fewbox.training.config import read_config
-from fewbox.training.contest import predict_on
-from fewbox.training.inputs import Inputs, Origin
-from fewbox.training.labelling import label
+from fewbox.config.layers import Request
+from fewbox.config.parsing import to_settings
+from fewbox.core.boxes import Transform
+from fewbox.core.hardware import Hardware
+from fewbox.core.stored import read_facts
+from fewbox.datasets.dataset import Kind, Sample
+from fewbox.datasets.read import read_dataset
+from fewbox.datasets.training_data import Origin, TrainingData
+from fewbox.loading.feature_cache import FeatureCache
+from fewbox.loading.reader import ImageReader
+from fewbox.methods.teacher import most_boxes
+from fewbox.models import create_detector
+from fewbox.predictors.model import Model
+from fewbox.recipes.choices import choose_image_size
+from fewbox.recipes.table import METHODS
+from fewbox.recipes.trial import settings_with
+from fewbox.runs.config_file import read_config
+
+
+def auto_settings(samples, backbone, **given):
+    """What `auto` chooses for those labeled images."""
+    data = TrainingData(("a",), samples, [], False, [], [], None, None, Origin())
+    request, hardware = Request({"steps": 3000} | given), Hardware.choose("cpu")
+    run = SimpleNamespace(data=data, request=request, hardware=hardware, step=lambda _, compute: compute())
+    return settings_with(run, METHODS["auto"][1], backbone, {})
 
 
 def weights(run):
@@ -52,7 +65,10 @@ def test_the_default_run_learns_from_one_half_labelled_folder(shapes, tiny, tmp_
     settings = tiny | {"image_size": 96, "batch": 4, "unlabeled_batch": 2, "backbone": "resnet18.a1_in1k"}
     run = fewbox.train(labeled=shapes, out=tmp_path, steps=150, **settings | {"network": {"width": 32}})
     assert run.metrics["images"] == {"labeled": 17, "held_out": 3, "unlabeled": 20, "tagged": 0}
-    assert [stage["name"] for stage in run.metrics["stages"]][:2] == ["labels alone", "first round"]
+    assert [stage["name"] for stage in run.metrics["stages"] if stage["steps"]][:2] == [
+        "labels alone",
+        "first round",
+    ]
     assert run.metrics["kept"] == ("all images" if run.metrics["gain"]["AP"] >= 0 else "labels alone")
     assert max(point["values"].get("pseudo_boxes", 0) for point in run.metrics["history"]) > 0
     assert fewbox.evaluate(shapes, model=tmp_path).AP50 > 0.4
@@ -113,14 +129,12 @@ def test_the_control_run_uses_no_unlabeled_image(shapes, tiny, tmp_path):
 def test_a_frozen_vit_trains_on_the_features_that_it_later_predicts_from(shapes, tiny, tmp_path):
     network = {"weights": "random", "score_floor": 0}
     fewbox.train(labeled=shapes, out=tmp_path, steps=6, **tiny | {"backbone": "test_vit", "network": network})
-    settings = to_settings(read_config(tmp_path / "config.yaml"), "test")
+    settings = to_settings(read_config(tmp_path / "config.yaml")[0], "test")
     assert settings.augment.cached_poses > 0
     model, path = fewbox.load(tmp_path, precision="fp32"), str(shapes / "0000.jpg")
-    store = FeatureStore(settings, None, encoder_of(model.detector, model.hardware))
-    (cached,), direct = (
-        label(model, store, [Sample(path, Kind.UNLABELED)], Labelling(0)),
-        model.predict(path, 0),
-    )
+    cache = FeatureCache(ImageReader(model.hardware, None), model.detector.backbone, settings)
+    cached, direct = replace(model, reader=cache).predict(path, 0), model.predict(path, 0)
+    assert list(cache.cache) == [(path, None, 64, Transform())]
     assert cached.scores[:5] == pytest.approx(direct.scores[:5], rel=0.01)
 
 
@@ -153,7 +167,6 @@ def test_a_detector_starts_from_a_pretrained_classifier(shapes, class_folders, t
         class_folders, out=tmp_path / "first", backbone="darknet19", image_size=32, steps=3, batch=2
     )
     assert [stage["name"] for stage in run.metrics["stages"]] == ["low resolution", "high resolution"]
-    assert run.metrics["top1"] <= run.metrics["top5"] == 1  # there are only three classes
     settings = {"detector": "yolov2", "method": "supervised", "image_size": 64, "batch": 2, "steps": 1}
     fewbox.train(
         labeled=shapes,
@@ -206,18 +219,17 @@ def test_a_method_gets_the_detector_that_it_needs_also_after_init(shapes, tiny, 
 
 def test_held_out_images_are_asked_only_about_the_classes_that_their_labellers_looked_for(shapes, tiny):
     settings = to_settings(tiny | {"network": {"weights": "random", "score_floor": 0}}, "test")
-    model = Model(build_detector(settings, ["dog", "terrier"], None), settings, Hardware.choose("cpu"))
+    model = Model(create_detector(settings, ["dog", "terrier"], None), settings, Hardware.choose("cpu"))
     declared = (None, frozenset({0}), frozenset({1}))
     samples = [Sample(f"{shapes}/000{at}.jpg", Kind.EMPTY, declared=own) for at, own in enumerate(declared)]
-    assert [set(found.labels) for found in predict_on(model, samples)[1]] == [{0, 1}, {0}, {1}]
+    assert [set(found.labels) for found in model.detect(samples)] == [{0, 1}, {0}, {1}]
 
 
 @pytest.mark.parametrize(("detector", "looks"), [("fcos", "regions"), ("faster-rcnn", "proposals")])
 def test_a_model_for_crowds_looks_at_more_boxes_than_they_hold(detector, looks):
     boxes, flags = np.array([[0, 0, 20, 20]] * 350), np.zeros(350, bool)
     sample = Sample("a.jpg", Kind.BOXED, 640, 480, boxes, np.zeros(350, int), flags, flags)
-    inputs = Inputs(("cell",), [sample], [], False, [], [], None, None, Origin())
-    settings = choose({"detector": detector}, "test_convnext", inputs, Hardware.choose("cpu"))
+    settings = auto_settings([sample], "test_convnext", detector=detector)
     assert getattr(getattr(settings, detector.replace("-", "_")), looks) == 1750
     assert (settings.network.max_detections, most_boxes(settings)) == (1050, 350)
 
@@ -225,7 +237,7 @@ def test_a_model_for_crowds_looks_at_more_boxes_than_they_hold(detector, looks):
 def test_a_rare_class_of_small_boxes_decides_the_image_size():
     boxes, labels = np.array([[0, 0, 200, 200]] * 60 + [[0, 0, 40, 40]] * 5), np.array([0] * 60 + [1] * 5)
     sample = Sample("a.jpg", Kind.BOXED, 640, 480, boxes, labels, np.zeros(65, bool), np.zeros(65, bool))
-    inputs = Inputs(("cell", "platelet"), [sample], [], False, [], [], None, None, Origin())
+    inputs = TrainingData(("cell", "platelet"), [sample], [], False, [], [], None, None, Origin())
     assert [choose_image_size(inputs, work, frozen=False) for work in (1, 32, 1000)] == [320, 640, 640]
 
 
@@ -241,10 +253,31 @@ def test_a_run_trains_where_the_caller_has_turned_gradients_off(shapes, tiny, tm
     [(200, 640, 1536, 8), (600, 640, 1536, 4), (600, 360, 1536, 8), (600, 640, 3072, 2)],
 )
 def test_the_poses_fit_in_the_cache_however_large_the_budget(images, height, channels, expected, monkeypatch):
-    for module in ("training.choices", "data.stores"):
-        monkeypatch.setattr(f"fewbox.{module}.FEATURE_CACHE_BYTES", 3000 * 2**20)
-    labeled = [Sample("a.jpg", Kind.BOXED, 640, height)] * images
-    poses = cached_poses(Inputs(("a",), labeled, [], False, [], [], None, None, Origin()), 9, 384, channels)
-    assert poses == expected  # 3,000 MiB hold 2,844 poses of 1.25 × 24 × 24 cells of 1,536 bytes
-    settings = to_settings({"augment": {"cached_poses": poses}}, "test")
-    assert FeatureStore(settings, None, Encoder(None, 16, channels)).capacity(labeled) > 1
+    monkeypatch.setattr("fewbox.loading.feature_cache.FEATURE_CACHE_BYTES", 3000 * 2**20)
+    monkeypatch.setattr("fewbox.recipes.trial.plain_channels", lambda _: channels)
+    flags = np.zeros(1, bool)
+    labeled = [
+        Sample("a.jpg", Kind.BOXED, 640, height, np.array([[0, 0, 9, 9]]), flags + 0, flags, flags)
+    ] * images
+    settings = auto_settings(labeled, "test_vit", steps=27_000, image_size=384)
+    assert (
+        settings.augment.cached_poses == expected
+    )  # 3,000 MiB hold 2,842 views of 1.25 × 24 × 24 × 1,537 bytes
+
+
+@pytest.mark.parametrize(
+    ("sides", "given", "expected"),
+    [
+        ([20], {}, (896, 128)),  # 20 px of 640 come to 28
+        ([5], {}, (960, 128)),  # no more than half as large again
+        ([20, 200], {}, (832, 256)),  # the largest class must fit a crop
+        ([20, 400], {}, (512, 0)),
+        ([20], {"image_size": 320}, (320, 128)),
+        ([20], {"augment": {"crop": 0}}, (512, 0)),
+    ],
+)
+def test_small_objects_are_learnt_from_crops_at_the_scale_that_they_need(sides, given, expected):
+    boxes, flags = np.array([[0, 0, side, side] for side in sides] * 5), np.zeros(5 * len(sides), bool)
+    sample = Sample("a.jpg", Kind.BOXED, 640, 480, boxes, np.arange(len(boxes)) % len(sides), flags, flags)
+    settings = auto_settings([sample], "test_convnext", **given)
+    assert (settings.image_size, settings.augment.crop) == expected

@@ -3,33 +3,40 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewbox.methods.base import Stage
-from fewbox.settings import Settings
-from fewbox.settings.common import OptimizerSettings
-from fewbox.training.budget import Budget, share_steps
-from fewbox.training.config import parse_duration
+from fewbox.config import Settings
+from fewbox.config.common import OptimizerSettings
+from fewbox.recipes.presets import PRESETS
+from fewbox.runs.budget import Budget
+from fewbox.runs.record import Record, Stage
 from fewbox.training.muon import Muon
-from fewbox.training.optimization import MovingAverage, lr_factor, student_share
-from fewbox.training.presets import PRESETS
-from fewbox.training.state import StageRecord
+from fewbox.training.optimization import EMA, ema_weight, lr_factor
 
 
-@given(st.integers(3, 500), st.lists(st.floats(0.001, 1), min_size=1, max_size=3))
-def test_every_stage_gets_a_step_and_all_steps_are_used(steps, shares):
-    shared = share_steps(steps, shares)
-    assert sum(shared) == steps
-    assert min(shared) >= 1
+def steps_taken(budget, untils):
+    counts = []
+    for until in untils:
+        stage = Stage(budget.place())
+        for _ in budget.positions(stage, until, stage.began, until):
+            stage.steps, budget.record.steps = stage.steps + 1, budget.record.steps + 1
+        counts.append(stage.steps)
+    return counts
 
 
-def test_a_stage_takes_its_share_of_the_time_that_is_left():
-    budget = Budget(
-        Settings(time="1m40s"), [Stage("a", 0.2, None), Stage("b", 0.2, None), Stage("c", 0.6, None)], 0
-    )
-    budget.reserve = 10
-    assert budget.end_of(1, now=50) == pytest.approx(60)
-    assert not budget.is_spent(1, StageRecord("b", 50, 60, steps=9, seconds=9, step_seconds=[1]))
-    assert budget.is_spent(1, StageRecord("b", 50, 60, steps=9, seconds=9.6, step_seconds=[1]))
-    assert parse_duration("1h30m") == 5400
+@given(st.integers(1, 500), st.lists(st.floats(0.001, 0.999), max_size=1))
+def test_all_steps_are_used_and_the_last_phase_gets_one(steps, shares):
+    counts = steps_taken(Budget(Settings(steps=steps), Record(), 0), [*shares, 1])
+    assert sum(counts) == steps
+    assert counts[-1] >= 1 and min(counts) >= (steps > 1)
+
+
+def test_a_phase_ends_at_its_share_of_the_time_or_with_the_step_nearest_to_it(monkeypatch):
+    budget = Budget(Settings(time="1m40s"), Record(step_seconds=[1]), 0)
+    budget.first, budget.last = 10, 90  # so the share 0.625 is at 60 s
+    for now, room in ((59, True), (59.6, False)):
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        position = next(budget.positions(Stage(50, steps=9), 0.625, 10, 1), None)
+        assert position == (pytest.approx((0.9, 49 / 80, 1 / 80)) if room else None)
+    assert Settings(time="1h30m").seconds == 5400
 
 
 def test_the_preset_has_the_published_warm_up_and_keep_rate_at_its_own_length():
@@ -38,15 +45,15 @@ def test_the_preset_has_the_published_warm_up_and_keep_rate_at_its_own_length():
         [0.001, 0.5, 1, 1]
     )
     assert lr_factor(0.05, optimizer, advance=1 / 1000) == pytest.approx(0.5)  # step 50 of a short run
-    assert 1 - student_share(0.5, step, optimizer.ema) == pytest.approx(0.9999, abs=1e-9)
-    assert 1 - student_share(0.5, 100 * step, optimizer.ema) == pytest.approx(0.99)
+    assert 1 - ema_weight(0.5, step, optimizer.ema) == pytest.approx(0.9999, abs=1e-9)
+    assert 1 - ema_weight(0.5, 100 * step, optimizer.ema) == pytest.approx(0.99)
 
 
 def test_the_teacher_moves_towards_the_student_statistics_included():
     student, teacher = torch.nn.BatchNorm2d(1), torch.nn.BatchNorm2d(1)
     student.weight.data.fill_(3)
     student.running_mean.fill_(10)
-    MovingAverage(student, teacher).update(0.25)
+    EMA(student, teacher).update(0.25)
     assert (teacher.weight.item(), teacher.running_mean.item(), student.weight.item()) == (1.5, 2.5, 3)
 
 

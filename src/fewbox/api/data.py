@@ -1,19 +1,18 @@
 """Commands on data sets. None of them imports torch."""
 
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from fewbox.api import PathLike
-from fewbox.data import check as checking
-from fewbox.data.dataset import Dataset
-from fewbox.data.formats import FORMATS
-from fewbox.data.read import read_dataset, show_problems
-from fewbox.data.split import write_split
-from fewbox.data.write import write_dataset
-from fewbox.errors import InputError
-from fewbox.outputs import refuse_existing
-from fewbox.terminal import show_logs
+from fewbox.core.errors import InputError
+from fewbox.core.terminal import show_logs
+from fewbox.datasets import check as checking
+from fewbox.datasets.dataset import Dataset
+from fewbox.datasets.layout import find_layout
+from fewbox.datasets.read import read_dataset, show_problems
+from fewbox.datasets.split import split_dataset, split_output, write_split
+from fewbox.datasets.write import annotation_output, write_annotations
 
 
 def read(
@@ -28,19 +27,10 @@ def read(
     )
 
 
-def refuse_output(out: Path, overwrite: bool, *, folder: bool = False) -> None:
-    """Stop now, and not after the work, if `out` cannot be written."""
-    refuse_existing(out, overwrite)
-    start = out.absolute() if folder or out.is_dir() else out.absolute().parent
-    home = next(each for each in (start, *start.parents) if each.exists())
-    if not (home.is_dir() and os.access(home, os.W_OK)):
-        raise InputError(f"Cannot write {out}: {home} is not a folder open to writing. Choose another path.")
-
-
-def refuse_annotations(out: Path, format: str, overwrite: bool) -> None:
-    if format not in FORMATS:
-        raise InputError(f"There is no format {format!r}. Choose one of: {', '.join(FORMATS)}.")
-    refuse_output(out, overwrite, folder=FORMATS[format].per_image)
+def annotation_files(*data: PathLike | None) -> Iterator[str]:
+    """Those that are read, found only when an output asks whether it would replace one."""
+    for path in filter(None, data):
+        yield from find_layout(path).files if Path(path).is_dir() else [str(path)]
 
 
 def check(
@@ -72,8 +62,8 @@ def convert(
     data: PathLike,
     /,
     *,
-    to: str,
     out: PathLike,
+    to: str | None = None,
     images: PathLike | None = None,
     split: str | None = None,
     overwrite: bool = False,
@@ -82,19 +72,18 @@ def convert(
 
     Args:
         data: An annotation file or a folder, in any format.
-        to: coco, yolo, voc, cvat, labelme or label-studio.
         out: The file or, for yolo, voc and labelme, the folder to write.
+        to: coco, yolo, voc, cvat, labelme, label-studio or csv. By default, the suffix of --out says.
         images: One more folder in which to look for images.
         split: The split to convert; by default, all.
-        overwrite: Replace an existing output.
+        overwrite: Replace an earlier output that nobody has changed.
     """
     show_logs()
-    refuse_annotations(Path(out), to, overwrite)
-    if os.path.exists(data) and os.path.exists(out) and os.path.samefile(data, out):
-        raise InputError(f"{out} is the data set itself, which is never rewritten. Choose another --out.")
+    output = annotation_output(Path(out), to, "labels", overwrite)
+    output.check(annotation_files(data))
     dataset = read(data, images, split, need_images=False)
     show_problems(dataset)
-    return Conversion(Path(out), dataset, write_dataset(dataset, to, Path(out), overwrite=overwrite))
+    return Conversion(Path(out), dataset, write_annotations(dataset, output))
 
 
 def split(
@@ -119,10 +108,17 @@ def split(
         published: Take them from Unbiased Teacher's COCO_supervision.txt instead.
         images: One more folder in which to look for images.
         split: The split to divide; by default, train.
-        overwrite: Replace an existing output.
+        overwrite: Replace an earlier output that nobody has changed.
     """
+    show_logs()
+    if Path(out).resolve() == find_layout(data).root.resolve():
+        raise InputError(
+            f"{out} holds the data set, and would then be read as the split. Choose another --out."
+        )
+    output = split_output(Path(out), overwrite)
+    output.check(annotation_files(data, published))
     dataset = read(data, images, split, prefer="train")
-    source = Path(published) if published else None
-    return write_split(
-        dataset, Path(out), fraction=fraction, seed=seed, published=source, overwrite=overwrite
-    )
+    show_problems(dataset)
+    labeled, hidden = split_dataset(dataset, fraction, seed, Path(published) if published else None)
+    write_split(dataset, labeled, hidden, output)
+    return labeled, hidden

@@ -7,9 +7,10 @@ from fewbox.api import PathLike
 from fewbox.api.inference import predict
 from fewbox.api.scoring import evaluate
 from fewbox.api.training import Run, train
-from fewbox.data.synthetic import write_scenes
+from fewbox.core.outputs import Output, refuse_existing
+from fewbox.datasets.synthetic import write_scenes
+from fewbox.datasets.write import annotation_output, image_output
 from fewbox.evaluation.scores import Scores
-from fewbox.outputs import refuse_existing
 
 LABELED, UNLABELED, TEST, SIZE = 16, 300, 40, 192
 
@@ -27,15 +28,21 @@ def demo(*, out: PathLike = "runs/demo", time: str = "100s", overwrite: bool = F
     Args:
         out: The folder for the run. The images and the drawings go inside it.
         time: The budget for training.
-        overwrite: Replace an earlier demo.
+        overwrite: Replace an earlier demo that nobody has changed.
     """
     folder = Path(out)
-    refuse_existing(folder, overwrite)
-    write_scenes(folder / "data" / "bench", LABELED + UNLABELED, LABELED, SIZE, seed=0)
-    write_scenes(folder / "data" / "new", TEST, TEST, SIZE, seed=1)
-    run = train(labeled=folder / "data" / "bench", out=folder, time=time, overwrite=True)
-    scores = evaluate(folder / "data" / "new", model=folder)
-    predict(
-        folder, [folder / "data" / "new"], out=folder / "found.json", draw=folder / "drawn", overwrite=True
+    data = Output(folder / "data", "labels", True, (".jpg", ".json"), "coco")
+    found, drawn = (
+        annotation_output(folder / "found.json", None, "predictions", True),
+        image_output(folder / "drawn", True),
     )
-    return Demo(run, scores, folder / "drawn")
+    for output in (data, found, drawn):
+        output.check()
+    refuse_existing(folder, overwrite)
+    with data.writing() as scratch:
+        write_scenes(scratch / "bench", LABELED + UNLABELED, LABELED, SIZE, seed=0)
+        write_scenes(scratch / "new", TEST, TEST, SIZE, seed=1)
+    run = train(labeled=data.path / "bench", out=folder, time=time, overwrite=True)
+    scores = evaluate(data.path / "new", model=folder)
+    predict(folder, [data.path / "new"], out=found.path, draw=drawn.path, overwrite=True)
+    return Demo(run, scores, drawn.path)

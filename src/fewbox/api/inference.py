@@ -1,33 +1,47 @@
 """Commands that use a trained model. Each answers mistakes before it takes the seconds to load torch."""
 
-import io
 import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fewbox.api import PathLike, Sources
-from fewbox.api.data import read, refuse_annotations, refuse_output
-from fewbox.boxes import Detections
-from fewbox.data.dataset import Dataset
-from fewbox.data.duplicates import content_key
-from fewbox.data.images import list_images, load_image
-from fewbox.data.video import split_frame
-from fewbox.data.write import MANIFEST, output_stems, save_frames, write_dataset, write_folder
-from fewbox.errors import InputError, needs_extra
-from fewbox.inference.results import as_sample, mention_tiles, readable, tracked
-from fewbox.stored import model_file, read_facts
-from fewbox.terminal import show_logs
+from fewbox.api.data import annotation_files, read
+from fewbox.core.boxes import Detections
+from fewbox.core.errors import InputError, needs_extra
+from fewbox.core.outputs import Output
+from fewbox.core.stored import model_file, read_facts
+from fewbox.core.terminal import show_logs
+from fewbox.datasets.dataset import Dataset
+from fewbox.datasets.duplicates import MAX_DECODED_BYTES, content_key, find_copies
+from fewbox.datasets.images import ValueRange, list_images, load_image
+from fewbox.datasets.video import split_frame
+from fewbox.datasets.write import (
+    NOT_UNICODE,
+    RENAME,
+    annotation_output,
+    as_jpeg,
+    image_output,
+    output_stems,
+    save_frames,
+    write_annotations,
+    write_folder,
+)
+from fewbox.predictors.base import Predictor
+from fewbox.predictors.results import mention_tiles, readable, tracked
+from fewbox.predictors.suggestion import most_useful
 
 if TYPE_CHECKING:
-    from fewbox.inference.model import Model
+    from fewbox.predictors.model import Model
 
 log = logging.getLogger(__name__)
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+ModelLike = PathLike | Predictor  # on the command line, a path
 LEAST_TILE = 32  # pixels
 
 
@@ -54,19 +68,19 @@ class Written:
 def load(path: PathLike, /, *, device: str = "auto", precision: Precision = "auto") -> "Model":
     """Open a model file or a run folder."""
     facts_of(path)
-    from fewbox.hardware import Hardware
-    from fewbox.inference.model import Model
+    from fewbox.core.hardware import Hardware
+    from fewbox.predictors.model import Model
 
     return Model.load(Path(path), Hardware.choose(device, precision))
 
 
 def predict(
-    model: PathLike,
+    model: ModelLike,
     images: Sources,
     /,
     *,
     out: PathLike,
-    format: str = "coco",
+    format: str | None = None,
     threshold: float | None = None,
     draw: PathLike | None = None,
     descend: bool = False,
@@ -83,7 +97,7 @@ def predict(
         model: A model file or a run folder.
         images: Images, folders, text files of paths, or videos.
         out: The file or, for yolo, voc and labelme, the folder to write.
-        format: coco, yolo, voc, cvat, labelme or label-studio.
+        format: coco, yolo, voc, cvat, labelme, label-studio or csv. By default, the suffix of --out says.
         threshold: The lowest score to report; by default, the one chosen in training.
         draw: Also write each image with its boxes to this folder.
         descend: With a class tree, stop at an inner node where no kind of it is sure enough.
@@ -92,55 +106,55 @@ def predict(
         video_stride: Every how many frames of a video are used.
         device: cpu, cuda, cuda:1, mps, or the best one present.
         precision: By default, 16 bits where the hardware gains from them.
-        overwrite: Replace existing outputs.
+        overwrite: Replace earlier outputs that nobody has changed.
     """
     show_logs()
     if threshold is not None and not 0 <= threshold <= 1:
         raise InputError(f"--threshold is {threshold}. It must be from 0 to 1, such as 0.4.")
-    side, tree = tiling(tile, tile_size), facts_of(model).get("tree")
-    if descend and not tree:
+    side, facts = tiling(tile, tile_size), facts_of(model)
+    if descend and not facts.get("tree", True):
         raise InputError(
             f"--descend needs a class tree, and {model} has none. Leave it out, or train with --tree."
         )
-    refuse_annotations(Path(out), format, overwrite)
-    if draw:
-        refuse_output(Path(draw), overwrite, folder=True)
-        if Path(draw).resolve() == Path(out).resolve():
-            raise InputError(f"--out and --draw are both {out}. Give each its own path.")
-    paths = _listed(images, video_stride, [out, draw] if draw else [out])
+    output = annotation_output(Path(out), format, "predictions", overwrite)
+    drawings = image_output(Path(draw), overwrite) if draw else None
+    if drawings and drawings.path.resolve() == output.path.resolve():
+        raise InputError(f"--out and --draw are both {out}. Give each its own path.")
+    paths, unreadable = _listed(images, video_stride)
+    for each in filter(None, (output, drawings)):
+        each.check(paths)
 
-    loaded, unreadable = load(model, device=device, precision=precision), list[str]()
+    loaded = predictor_for(model, device, precision).with_options(side, descend)
     seen = readable(
-        paths, loaded.survey(paths, threshold, tile=side, descend=descend), "Predicting", unreadable
+        loaded, paths, loaded.threshold if threshold is None else threshold, "Predicting", unreadable
     )
-    dataset = Dataset(loaded.names(descend), [as_sample(path, *each) for path, each in seen])
+    dataset = Dataset(loaded.classes, [sample.with_detections(found) for sample, found in seen])
     if not side:
         mention_tiles(dataset.samples, loaded.source_size)
-    write_dataset(dataset, format, Path(out), overwrite=overwrite)
-    if draw:
-        write_folder(_drawings(dataset, loaded.white_level), Path(draw).absolute())
+    write_annotations(dataset, output)
+    if drawings:
+        write_folder(_drawings(dataset, loaded.value_range), drawings)
     return Written(Path(out), dataset, unreadable)
 
 
-def _drawings(dataset: Dataset, white_level: int | None) -> Iterator[tuple[str, bytes]]:
-    from fewbox.report.drawing import draw
+def _drawings(dataset: Dataset, value_range: ValueRange | None) -> Iterator[tuple[str, bytes]]:
+    from fewbox.core.drawing import draw
 
     names = output_stems([sample.path for sample in dataset.samples])
     for name, sample in tracked(zip(names, dataset.samples, strict=True), len(names), "Drawing"):
         assert sample.scores is not None
-        found, content = Detections(sample.boxes, sample.scores, sample.labels, dataset.classes), io.BytesIO()
-        draw(load_image(sample.path, white_level=white_level), found).save(content, "JPEG", quality=90)
-        yield f"{name}.jpg", content.getvalue()
+        found = Detections(sample.boxes, sample.scores, sample.labels, dataset.classes)
+        yield f"{name}.jpg", as_jpeg(draw(load_image(sample.path, value_range=value_range), found), 90)
 
 
 def suggest(
-    model: PathLike,
+    model: ModelLike,
     images: Sources,
     /,
     *,
     count: int,
     out: PathLike,
-    format: str = "coco",
+    format: str | None = None,
     labeled: PathLike | None = None,
     labeled_images: PathLike | None = None,
     video_stride: int = 10,
@@ -155,41 +169,41 @@ def suggest(
         images: Images, folders, text files of paths, or videos.
         count: How many to pick.
         out: The file or, for yolo, voc and labelme, the folder to write.
-        format: coco, yolo, voc, cvat, labelme or label-studio.
+        format: coco, yolo, voc, cvat, labelme, label-studio or csv. By default, the suffix of --out says.
         labeled: The data that is labeled already. The picks are unlike it, and favour its rare classes.
         labeled_images: One more folder in which to look for its images.
         video_stride: Every how many frames of a video are used.
         device: cpu, cuda, cuda:1, mps, or the best one present.
         precision: By default, 16 bits where the hardware gains from them.
-        overwrite: Replace an existing output.
+        overwrite: Replace an earlier output that nobody has changed.
     """
     show_logs()
     if count < 1:
         raise InputError(f"--count is {count}. It must be 1 or more.")
     trained_on = set(facts_of(model).get("trained_on", ()))
     frames = Path(f"{os.path.splitext(os.path.abspath(out))[0]}-frames")
-    refuse_annotations(Path(out), format, overwrite)
-    paths = _listed(images, video_stride, [out])
+    output = annotation_output(Path(out), format, "predictions", overwrite)
+    paths, unreadable = _listed(images, video_stride)
+    output.check(chain(paths, annotation_files(labeled)))
     if any(map(split_frame, paths)):
-        refuse_output(frames, overwrite, folder=True)
+        image_output(frames, overwrite).check()
     done = read(labeled, labeled_images, None) if labeled else Dataset((), [])
     by_people = [
         each for each in done.samples if each.is_annotated and (each.scores is None or each.accepted)
     ]
     keys = trained_on.union(content_key(sample.path) for sample in by_people)
     candidates = [path for path in paths if not keys or content_key(path) not in keys]
-    if not candidates:
+    copies = find_copies(candidates, [sample.path for sample in by_people], most_bytes=MAX_DECODED_BYTES)
+    if not (candidates := [path for path in candidates if path not in copies]):
         raise InputError(f"All {len(paths)} images are labeled already. Give some that are not.")
     known = [sample.path for sample in by_people] or sorted(set(paths) - set(candidates))
 
-    from fewbox.inference.suggestion import most_useful
-
-    loaded, unreadable = load(model, device=device, precision=precision), list[str]()
+    loaded = predictor_for(model, device, precision, with_features=True)
     samples = most_useful(loaded, candidates, known, replace(done, samples=by_people), count, unreadable)
     if len(samples) < count:
         log.warning("Only %d images are neither labeled nor copies of each other.", len(samples))
     dataset = Dataset(loaded.classes, save_frames(samples, frames))
-    write_dataset(dataset, format, Path(out), overwrite=overwrite)
+    write_annotations(dataset, output)
     return Written(Path(out), dataset, unreadable)
 
 
@@ -199,22 +213,35 @@ def export(model: PathLike, /, *, out: PathLike, overwrite: bool = False) -> Pat
     Args:
         model: A model file or a run folder.
         out: The .onnx file to write.
-        overwrite: Replace an existing output.
+        overwrite: Replace an earlier output that nobody has changed.
     """
     show_logs()
     facts_of(model)
     if Path(out).suffix != ".onnx":
         raise InputError(f"--out is {out}. Give a file name that ends in .onnx.")
-    refuse_output(Path(out), overwrite)
+    output = Output(Path(out), "a model", overwrite)
+    output.check([model_file(Path(model))])
     with needs_extra("export"):
         import_module("onnxscript")
-    from fewbox.inference.export import write_onnx
+    from fewbox.predictors.export import write_onnx
 
-    write_onnx(load(model, device="cpu", precision="fp32"), Path(out))
+    with output.writing() as scratch:
+        write_onnx(load(model, device="cpu", precision="fp32"), scratch)
     return Path(out)
 
 
-def facts_of(model: PathLike) -> dict[str, Any]:
+def predictor_for(
+    model: ModelLike, device: str, precision: Precision, with_features: bool = False
+) -> Predictor:
+    if isinstance(model, Predictor):
+        return model
+    return replace(load(model, device=device, precision=precision), with_features=with_features)
+
+
+def facts_of(model: ModelLike) -> dict[str, Any]:
+    """What is known of a model before it is loaded."""
+    if isinstance(model, Predictor):
+        return {"classes": model.classes, "trained_on": model.trained_on}
     return read_facts(model_file(Path(model)), "model")
 
 
@@ -225,11 +252,12 @@ def tiling(tile: bool, size: int | None) -> bool | int:
     return size or tile
 
 
-def _listed(images: Sources, stride: int, outputs: list[PathLike]) -> list[str]:
-    """The images, without those that an earlier run wrote to the same outputs."""
-    earlier = tuple(os.path.abspath(each) + os.sep for each in outputs if Path(each, MANIFEST).exists())
-    sources = [images] if isinstance(images, str | Path) else images
-    paths = [path for path in list_images(sources, stride=stride) if not path.startswith(earlier)]
-    if not paths:
+def _listed(images: Sources, stride: int) -> tuple[list[str], list[str]]:
+    """The images to work on, and those that no output could name."""
+    paths = list_images([images] if isinstance(images, str | Path) else images, stride=stride)
+    odd = list(filter(NOT_UNICODE.search, paths))
+    for path in odd:
+        log.warning("%s %s", path, RENAME)
+    if len(odd) == len(paths):
         raise InputError("There are no images to work on. Give images, folders, .txt lists or videos.")
-    return paths
+    return list(filterfalse(NOT_UNICODE.search, paths)), odd

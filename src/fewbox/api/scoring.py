@@ -1,38 +1,48 @@
 """Scoring a model or a file of detections."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from fewbox.api import PathLike
-from fewbox.api.data import read, refuse_output
-from fewbox.api.inference import Precision, facts_of, load, tiling
-from fewbox.boxes import Detections
-from fewbox.data.dataset import Dataset
-from fewbox.data.detections import read_detections
-from fewbox.data.duplicates import content_key
-from fewbox.data.images import UnreadableImage
-from fewbox.data.names import class_key
-from fewbox.data.prepare import resolve_no_boxes
-from fewbox.data.read import show_problems
-from fewbox.errors import InputError
+from fewbox.api.data import read
+from fewbox.api.inference import ModelLike, Precision, facts_of, predictor_for, tiling
+from fewbox.core.boxes import Detections
+from fewbox.core.errors import InputError
+from fewbox.core.outputs import Output
+from fewbox.core.terminal import show_logs
+from fewbox.datasets.dataset import Dataset
+from fewbox.datasets.duplicates import content_key
+from fewbox.datasets.names import class_key
+from fewbox.datasets.prepare import resolve_no_boxes
+from fewbox.datasets.read import show_problems
+from fewbox.evaluation.intervals import Gain, compare
 from fewbox.evaluation.scores import Scores, score
 from fewbox.evaluation.threshold import operating_threshold
-from fewbox.inference.results import tracked
-from fewbox.terminal import show_logs
+from fewbox.predictors.base import Predictor, or_raise
+from fewbox.predictors.detections_file import DetectionsFile
+from fewbox.predictors.results import tracked
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Comparison(Scores):
+    against: Scores  # of the other model
+    gain: Gain  # over it, on the same images
 
 
 def evaluate(
     data: PathLike,
     /,
     *,
-    model: PathLike | None = None,
+    model: ModelLike | None = None,
     detections: PathLike | None = None,
+    against: ModelLike | None = None,
     split: str | None = None,
     images: PathLike | None = None,
     report: PathLike | None = None,
@@ -49,6 +59,7 @@ def evaluate(
         data: An annotation file or a folder, in any format.
         model: A model file or a run folder.
         detections: What `fewbox predict --threshold 0` wrote, or a COCO results list. Needs no images.
+        against: Another model. Also gives the difference in mAP to it, with its interval.
         split: The split to score on; by default, val.
         images: One more folder in which to look for images.
         report: Also write an HTML report to this file.
@@ -57,49 +68,57 @@ def evaluate(
         model_boxes: What images are whose boxes a model drew and nobody edited.
         device: cpu, cuda, cuda:1, mps, or the best one present.
         precision: By default, 16 bits where the hardware gains from them.
-        overwrite: Replace an existing report.
+        overwrite: Replace an earlier report that nobody has changed.
     """
     show_logs()
     if (model is None) == (detections is None):
         raise InputError("Give one of --model MODEL and --detections FILE.")
-    if report:
-        refuse_output(Path(report), overwrite)
-    side, classes = tiling(tile, tile_size), facts_of(model)["classes"] if model else []
-    whole = read(data, images, split, prefer="val", need_images=bool(model))
+    page = Output(Path(report), "a report", overwrite) if report else None
+    if page:
+        page.check()
+    side, models = tiling(tile, tile_size), [each for each in (model, against) if each]
+    classes = [facts_of(each)["classes"] for each in models]
+    whole = read(data, images, split, prefer="val", need_images=bool(models))
     show_problems(whole)
     whole = resolve_no_boxes(whole, "empty", model_boxes)
     truth = replace(whole, samples=[sample for sample in whole.samples if sample.is_annotated])
-    _refuse_partial(truth, data, need_images=bool(model))
+    _refuse_partial(truth, data, need_images=bool(models))
 
-    threshold = white_level = None
-    if model:
-        labels, found = _class_map(classes, truth.classes), []
-        loaded = load(model, device=device, precision=precision)
-        threshold, white_level = loaded.threshold, loaded.white_level
-        paths = [sample.path for sample in truth.samples]
-        results = loaded.stream(paths, 0, tile=side, wanted=(labels >= 0).tolist())
-        for each in tracked(results, len(paths), "Predicting"):
-            if isinstance(each, UnreadableImage):
-                raise each
-            found.append(Detections(each.boxes, each.scores, labels[each.labels], truth.classes))
-        if seen := set(loaded.trained_on).intersection(map(content_key, paths)):
-            log.warning("The model was trained on %d of these images, so the scores flatter it.", len(seen))
-    else:
-        every = zip(whole.samples, read_detections(str(detections), whole), strict=True)
-        found = [each for sample, each in every if sample.is_annotated]
+    labels = [_class_map(own, truth.classes) for own in classes]  # before the seconds that loading takes
+    predictors = [predictor_for(each, device, precision).with_options(side) for each in models]
+    if detections:
+        predictors.insert(0, DetectionsFile(str(detections), whole))
+        labels.insert(0, np.arange(len(truth.classes)))
+    predictor, (found, *rivals) = predictors[0], map(_detect, predictors, labels, repeat(truth))
 
-    if report:
+    if page:
         from fewbox.report.page import write_report
 
-        write_report(
-            Path(report),
-            title=f"{Path(str(model or detections)).resolve().name} on {Path(data).resolve().name}",
-            truth=truth,
-            found=found,
-            threshold=operating_threshold(truth, found) if threshold is None else threshold,
-            white_level=white_level,
-        )
-    return score(truth, found)
+        with page.writing() as scratch:
+            write_report(
+                scratch,
+                title=f"{Path(str(model or detections)).resolve().name} on {Path(data).resolve().name}",
+                truth=truth,
+                found=found,
+                threshold=predictor.threshold if model else operating_threshold(truth, found),
+                value_range=predictor.value_range,
+            )
+    scores = score(truth, found)
+    if not rivals:
+        return scores
+    return Comparison(**vars(scores), against=score(truth, rivals[0]), gain=compare(truth, rivals[0], found))
+
+
+def _detect(predictor: Predictor, labels: np.ndarray, truth: Dataset) -> list[Detections]:
+    """What it finds in each image, in the data's classes: see `_class_map`. It is asked about no others."""
+    declared = None if (labels >= 0).all() else frozenset(np.flatnonzero(labels >= 0).tolist())
+    results = predictor.detect(replace(sample, declared=declared) for sample in truth.samples)
+    found = list(map(or_raise, tracked(results, len(truth.samples), "Predicting")))
+    if predictor.trained_on and (
+        seen := {content_key(s.path) for s in truth.samples}.intersection(predictor.trained_on)
+    ):
+        log.warning("The model was trained on %d of these images, so the scores flatter it.", len(seen))
+    return [replace(each, labels=labels[each.labels], classes=truth.classes) for each in found]
 
 
 def _refuse_partial(truth: Dataset, data: PathLike, need_images: bool) -> None:
@@ -114,7 +133,7 @@ def _refuse_partial(truth: Dataset, data: PathLike, need_images: bool) -> None:
         raise InputError(f"{data} has no labeled images to score on. Run `fewbox check` on it.")
 
 
-def _class_map(own: list[str], wanted: tuple[str, ...]) -> np.ndarray:
+def _class_map(own: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
     """(K,) the data's class for each of the model's. -1 is one that the data says nothing about."""
     key = class_key([own, wanted])
     index, known = {key(name): at for at, name in enumerate(wanted)}, set(map(key, own))

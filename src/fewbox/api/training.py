@@ -1,23 +1,32 @@
 """Training, and going on with a run."""
 
+import json
+import logging
 import shlex
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fewbox.api import PathLike
-from fewbox.errors import InputError, Interrupted
-from fewbox.settings.layers import Layer
-from fewbox.stored import to_settings
-from fewbox.terminal import show_logs
-from fewbox.training import ranks
-from fewbox.training.config import inherited, read_config, requested
-from fewbox.training.fingerprint import remembered
-from fewbox.training.folder import RunFolder, launcher
-from fewbox.training.inputs import gather_inputs
-from fewbox.training.signals import StopRequest, stop_requests
+from fewbox.config.layers import Layer, merge, stack
+from fewbox.config.parsing import look_up
+from fewbox.core import ranks
+from fewbox.core.errors import InputError, Interrupted
+from fewbox.core.outputs import write_text
+from fewbox.core.stored import model_file
+from fewbox.core.terminal import show_logs
+from fewbox.recipes.presets import PRESETS
+from fewbox.runs.config_file import checked, read_config, write_config
+from fewbox.runs.folder import RunFolder, launcher
+from fewbox.runs.job import Job, open_job
+from fewbox.runs.signals import stop_requests
+
+if TYPE_CHECKING:
+    from fewbox.runs.execution import Outcome
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ def train(
 ) -> Run:
     """Train a detector into the folder `out`, or go on with the run in `resume`.
 
-    Each field of `fewbox.settings.Settings` is an argument, and each of its groups a dict:
+    Each field of `fewbox.config.Settings` is an argument, and each of its groups a dict:
     `train(labeled="labels.json", out="run", time="15m", optimizer={"lr": 5e-4})`.
     """
     started = time.monotonic()
@@ -49,19 +58,30 @@ def train(
         raise InputError("--resume takes no other settings: a run goes on as its config.yaml says.")
     if not (path := resume or out):
         raise InputError("Give --out RUN, the folder to write to, or --resume RUN.")
-    folder = RunFolder(path)
-    if resume and not folder.config.is_file():
+    folder, given = RunFolder(path), {}
+    flags = checked(settings, "Settings")
+    from_file, stored = read_config(Path(config)) if config else ({}, False)
+    if not resume:
+        given = stack(look_up(PRESETS, preset, "preset")() if preset else {}, from_file, flags)
+        if not given.get("labeled"):
+            raise InputError("There is nothing to train on. Give --labeled DATA.")
+    elif not folder.config.is_file() and not folder.request.is_file():
         raise InputError(f"{resume} holds no run: it has no config.yaml. Start one with --labeled and --out.")
-    given = {} if resume else requested(settings, Path(config) if config else None, preset)
 
     with ranks.joined(), stop_requests() as stop, ExitStack() as held:
         launchers = ranks.gather(launcher())
-        is_new = not resume and not ranks.on_writer(lambda: folder.was_started_by(launchers))
-        ranks.on_writer(
-            lambda: held.enter_context(folder.claimed(given, overwrite) if is_new else folder.locked())
-        )
-        metrics = _run(given if is_new else read_config(folder.config), folder, is_new, started, stop)
-    if not metrics or metrics["stopped"] == stop.cause:
+        if not resume and not ranks.on_writer(lambda: folder.was_started_by(launchers)):
+            inputs = [config or "", model_file(Path(given["init"])) if given.get("init") else ""]
+            ranks.on_writer(lambda: folder.refuse(inputs, overwrite))
+            if given.get("control"):
+                ranks.on_writer(lambda: folder.control.refuse(inputs, overwrite))
+            ranks.on_writer(lambda: held.enter_context(folder.claimed(given)))
+        else:
+            ranks.on_writer(lambda: held.enter_context(folder.locked()))
+        ranks.on_writer(lambda: folder.note_launchers(launchers))
+        typed = (flags, from_file) if stored else (merge(from_file, flags), {})
+        metrics = _run(open_job(folder, started, stop), *typed)
+    if metrics["stopped"] == stop.cause:
         raise Interrupted(f"Stopped. To go on: fewbox train --resume {shlex.quote(str(folder.path))}")
     if metrics["stopped"]:
         raise InputError(
@@ -71,37 +91,52 @@ def train(
     return Run(folder.path, metrics)
 
 
-def _run(given: Layer, folder: RunFolder, is_new: bool, started: float, stop: StopRequest) -> dict[str, Any]:
-    """The run's metrics; none if it was stopped before its settings were chosen."""
-    resumes = not is_new and ranks.on_writer(folder.checkpoint.exists)
-    architecture, origin = ({}, remembered(folder).origin) if resumes else inherited(given.get("init"))
-    inputs = gather_inputs(to_settings(given, "Settings"), origin)
+def _run(job: Job, typed: Layer, stored: Layer) -> dict[str, Any]:
+    """Begin the job, or go on with it. Gives its metrics."""
+    folder, data, settings = job.folder, job.data, job.request.settings
+    if job.metrics and not job.metrics["stopped"]:
+        return job.metrics
+    uses_others = data.tagged or (data.unlabeled and settings.method != "supervised")
+    if settings.control and not (data.val and uses_others):
+        raise InputError("--control needs images to score on, and unlabeled or tagged ones to learn from.")
 
     # Mistakes in the settings and the data have been answered without the seconds that torch takes to load.
-    from fewbox.report.page import write_report
-    from fewbox.training import run
-    from fewbox.training.choices import paired
+    from fewbox.evaluation.intervals import compare
+    from fewbox.recipes.table import control_for, run_job
 
-    if not (trainer := run.set_up(paired(given, architecture), inputs, folder, started, resumes, stop)):
-        return {}
-    if not resumes:
-        ranks.on_writer(lambda: run.write_start(trainer, folder))
-    launchers = ranks.gather(launcher())
-    ranks.on_writer(lambda: folder.note_launchers(launchers))
-    outcome = run.train(trainer, folder, stop)
-    ranks.on_writer(
-        lambda: write_report(
-            folder.report,
-            title=folder.path.resolve().name,
-            truth=outcome.truth,
-            found=outcome.found,
-            threshold=trainer.model.threshold,
-            white_level=inputs.white_level,
-            run=outcome.metrics,
-            pseudo=outcome.pseudo,
-        )
-    )
+    outcome = run_job(job, typed, stored)
+    if settings.control and not outcome.metrics["stopped"]:
+        log.info("Training the control, on the labels alone.")
+        if not ranks.on_writer(folder.control.config.exists):
+            ranks.on_writer(lambda: write_config(folder.control.request, control_for(outcome.asked)))
+        control = run_job(second := open_job(folder.control, time.monotonic(), job.stop), {}, {})
+        ranks.on_writer(lambda: _write(second, control))
+        outcome.metrics["stopped"] = control.metrics["stopped"]
+        if not control.metrics["stopped"]:
+            gain = compare(outcome.truth, control.found, outcome.found)
+            outcome.metrics["control"] = {"val": control.metrics["val"], "gain": asdict(gain)}
+    ranks.on_writer(lambda: _write(job, outcome))
+    for each in () if outcome.metrics["stopped"] else (folder.control, folder):
+        ranks.on_writer(each.forget_steps)
     return outcome.metrics
+
+
+def _write(job: Job, outcome: "Outcome") -> None:
+    from fewbox.report.page import write_report
+
+    write_report(
+        job.folder.report,
+        title=job.folder.path.resolve().name,
+        truth=outcome.truth,
+        found=outcome.found,
+        threshold=outcome.metrics["threshold"],
+        value_range=job.data.value_range,
+        run=outcome.metrics,
+        pseudo=outcome.pseudo,
+    )
+    write_text(
+        job.folder.metrics, json.dumps(outcome.metrics, indent=1)
+    )  # last: it says that the run is over
 
 
 def pretrain(

@@ -10,12 +10,15 @@ from fewbox.api import PathLike
 from fewbox.classes import wordnet
 from fewbox.classes.tree import Tree
 from fewbox.classes.tree_files import darknet_files, outline, read_names
-from fewbox.data.files import is_image, list_folder
-from fewbox.data.names import merge_names
-from fewbox.data.read import read_dataset
-from fewbox.data.tags import read_tags
-from fewbox.errors import InputError
-from fewbox.outputs import refuse_existing, write_text
+from fewbox.core.errors import InputError
+from fewbox.core.outputs import Output
+from fewbox.datasets.files import is_image
+from fewbox.datasets.folders import list_folder
+from fewbox.datasets.layout import format_of
+from fewbox.datasets.names import merge_names
+from fewbox.datasets.read import read_dataset
+from fewbox.datasets.tags import read_tags
+from fewbox.datasets.write import NOT_UNICODE, RENAME
 
 NO_SENSE = "none"
 PIN = re.compile(rf"(.+)=(n\d+|{NO_SENSE})")
@@ -66,18 +69,23 @@ def tree(
         out: The tree file to write.
         darknet: Also write darknet's files, as this path with .tree, .names and .map added.
         all_senses: Also list the senses that were not chosen.
-        overwrite: Replace existing outputs.
+        overwrite: Replace earlier outputs that nobody has changed.
     """
-    senses = choose_senses([os.fspath(name) for name in ([names] if isinstance(names, PathLike) else names)])
+    arguments = [os.fspath(name) for name in ([names] if isinstance(names, PathLike) else names)]
+    senses = choose_senses(arguments)
+    if odd := next(filter(NOT_UNICODE.search, senses), None):
+        raise InputError(f"The class {odd} {RENAME}")
     built = wordnet.word_tree(senses)
     files = {Path(out): outline(built)}
     for suffix, text in darknet_files(built, list(senses)).items() if darknet else ():
         if files.setdefault(Path(f"{darknet}{suffix}"), text) != text:
             raise InputError(f"--darknet {darknet} would write over --out {out}. Choose another path.")
-    for path in files:
-        refuse_existing(path, overwrite)
-    for path, text in files.items():
-        write_text(path, text)
+    outputs = {Output(path, "a tree", overwrite): text for path, text in files.items()}
+    for output in outputs:
+        output.check(arguments)
+    for output, text in outputs.items():
+        with output.writing() as scratch:
+            scratch.write_bytes(text.encode())
     return WordTree(built, senses, Path(out), all_senses)
 
 
@@ -117,6 +125,6 @@ def holds_data(word: str) -> bool:
 def class_names(path: Path) -> Sequence[str]:
     if path.suffix.lower() in LIST_SUFFIXES:
         return read_names(path)
-    return (
-        read_tags(path) if path.suffix.lower() == ".csv" else read_dataset(path, need_images=False)
-    ).classes
+    if path.suffix.lower() == ".csv" and not format_of(str(path)):
+        return read_tags(path).classes
+    return read_dataset(path, need_images=False).classes

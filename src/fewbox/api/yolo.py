@@ -8,10 +8,11 @@ import numpy as np
 
 from fewbox.api import PathLike
 from fewbox.api.data import read
-from fewbox.data.anchors import cluster, mean_iou
-from fewbox.data.dataset import Kind
-from fewbox.errors import InputError
-from fewbox.outputs import refuse_existing
+from fewbox.core.errors import InputError
+from fewbox.core.outputs import Output
+from fewbox.core.stored import model_file
+from fewbox.datasets.anchors import cluster, mean_iou
+from fewbox.datasets.dataset import Kind
 
 MOST_ANCHORS = 100
 
@@ -94,13 +95,14 @@ def import_darknet(
         weights: Its .weights file.
         out: The model file to write.
         names: A .names file with the class names. Without one, the classes are numbered.
-        overwrite: Replace an existing output.
+        overwrite: Replace an earlier output that nobody has changed.
     """
-    from fewbox.inference.darknet import import_model
-    from fewbox.stored import model_file
-
     path = model_file(Path(out))
-    refuse_existing(path, overwrite)
+    output = Output(path, "a model", overwrite)
+    output.check(filter(None, (cfg, weights, names)))
+    from fewbox.predictors.darknet import import_model
+
     model = import_model(Path(cfg), Path(weights), Path(names) if names else None)
-    model.save(path)
+    with output.writing() as scratch:
+        model.save(scratch)
     return Imported(path, model.classes, sum(parameter.numel() for parameter in model.detector.parameters()))

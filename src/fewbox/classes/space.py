@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fewbox.batches import one_hot
+from fewbox.core.batches import one_hot
 
 
 class ClassSpace(nn.Module):

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fewbox.classes.tree import ROOT, Tree, distinct_names, spelling
-from fewbox.errors import InputError
-from fewbox.stored import FORMATS, check_format
+from fewbox.classes.nodes import ROOT, Tree, distinct_names, spelling
+from fewbox.core.errors import InputError
+from fewbox.core.stored import FORMATS, check_format
 
 MAX_BYTES = 5_000_000  # YOLO9000's tree has 140 kB
 MAX_DEPTH = 50

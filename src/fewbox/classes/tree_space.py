@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewbox.batches import BoxBatch
+from fewbox.classes.nodes import ROOT, Tree, other
 from fewbox.classes.space import ClassSpace
-from fewbox.classes.tree import ROOT, Tree, other
-from fewbox.geometry import iou
+from fewbox.core.batches import BoxBatch
+from fewbox.core.geometry import iou
 
 SURE = 0.5  # the probability from which a kind is named instead of what it is a kind of
 LARGEST_LOG = -1e-6  # of a probability whose logit is taken

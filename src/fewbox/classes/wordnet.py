@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fewbox.classes.tree import ROOT, Tree, distinct_names, spelling
+from fewbox.classes.nodes import ROOT, Tree, distinct_names, spelling
 
 TABLE = Path(__file__).with_name("wordnet.xz")  # made by scripts/make_wordnet_table.py
 # Class names of well-known data sets that WordNet lacks, or takes for something else.

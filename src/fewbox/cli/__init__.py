@@ -1,5 +1,6 @@
 """The command line: flags in, one API call, text out."""
 
+import errno
 import io
 import os
 import sys
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import fewbox
 from fewbox.cli import text
-from fewbox.errors import InputError
+from fewbox.core.errors import InputError
 
 
 class Command(NamedTuple):
@@ -53,17 +54,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         output, status = answer(name, flags)
-        print(output, flush=True)
+        show(output)
     except InputError as error:
         print(f"fewbox: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # such as `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        fix = "Raise `ulimit -n`." if error.errno == errno.EMFILE else "Put that right, and run it again."
+        print(f"fewbox: {place}{error.strerror or error}. {fix}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt as stop:
         print(f"fewbox: {str(stop) or 'Stopped.'}", file=sys.stderr)
         return 130
     return status
+
+
+def show(output: str) -> None:
+    try:
+        print(output, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        raise OSError(error.errno, error.strerror, "standard output") from error
 
 
 def answer(name: str, flags: list[str]) -> tuple[str, int]:
@@ -77,7 +90,9 @@ def answer(name: str, flags: list[str]) -> tuple[str, int]:
         raise InputError(f"There is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
 
     from fewbox.cli.flags import call
+    from fewbox.core.system_memory import keep_freed_memory
 
+    keep_freed_memory()  # the process is the command's own
     command = COMMANDS[name]
     result, as_json = call(getattr(fewbox, command.function), name, flags, command.has_json)
     return text.as_json(result) if as_json else command.show(result), int(getattr(result, "failed", False))

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
 from functools import partial, wraps
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
 import tyro
 
 from fewbox.api import PathLike, Sources
-from fewbox.settings import Settings
-from fewbox.terminal import show_logs
+from fewbox.config import Settings
+from fewbox.core.terminal import show_logs
 
 registry = tyro.constructors.ConstructorRegistry()
 JsonFlag = Annotated[bool, tyro.conf.arg(help="Print the result as JSON.")]
@@ -20,7 +21,7 @@ JsonFlag = Annotated[bool, tyro.conf.arg(help="Print the result as JSON.")]
 def path_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
     if info.type == Sources:
         return tyro.constructors.PrimitiveConstructorSpec("*", "IMAGES...", list, lambda _: True, list)
-    if info.type not in (PathLike, PathLike | None):
+    if not {str, Path} <= set(get_args(info.type)):  # also where the API takes a predictor
         return None
     return tyro.constructors.PrimitiveConstructorSpec(
         1, "PATH", lambda words: words[0], lambda _: True, lambda path: [str(path)]
@@ -42,7 +43,7 @@ class RunFlags:
     config: PathLike | None = None
     """A YAML file of settings, such as a run's config.yaml."""
     overwrite: bool = False
-    """Replace an existing run."""
+    """Replace an earlier run."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import hotcoco
 import numpy as np
 
-from fewbox.boxes import Detections
-from fewbox.data.dataset import Dataset
-from fewbox.evaluation.coco import IOUS, MOST_DETECTIONS, evaluator
+from fewbox.core.boxes import Detections
+from fewbox.datasets.dataset import Dataset
+from fewbox.evaluation.coco import IOUS, MAX_DETECTIONS, evaluator
 from fewbox.evaluation.table import Table, tabulate
 from fewbox.evaluation.voc import voc_scores
 
@@ -18,9 +19,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Scores:
-    """Figures from 0 to 1. As in pycocotools, one that has no true box to measure is -1."""
+    """Figures from 0 to 1. As in pycocotools, one that has no object to measure is -1."""
 
-    AP: float
+    AP: float  # mAP over IoU 0.50 to 0.95
     AP50: float
     AP75: float
     APs: float
@@ -29,7 +30,7 @@ class Scores:
     AR1: float
     AR10: float
     AR100: float
-    per_class: dict[str, float]  # AP of each class that has a true box
+    per_class: dict[str, float]  # AP of each class that has an object
     per_iou: dict[str, float]  # AP at "0.50", "0.55", ... "0.95"
     VOC_AP50_11_point: float
     VOC_AP50_all_point: float
@@ -45,51 +46,38 @@ def score(truth: Dataset, found: Sequence[Detections]) -> Scores:
     scores = score_table(tabulate(truth, found))
     if scores.AP_uncapped is not None:
         log.warning(
-            f"{scores.crowded_images} of the images hold over {MOST_DETECTIONS} objects of one class. COCO's "
-            f"figures count only the best {MOST_DETECTIONS} detections there, and so understate the model: "
-            f"AP is {100 * scores.AP:.1f}, and {100 * scores.AP_uncapped:.1f} with all of them (AP_uncapped)."
+            f"{scores.crowded_images} of the images hold over {MAX_DETECTIONS} objects of one class. COCO's "
+            f"figures count only the best {MAX_DETECTIONS} detections there, and so understate the model: "
+            f"mAP is {100 * scores.AP:.1f}, and {100 * scores.AP_uncapped:.1f} with them all (AP_uncapped)."
         )
     return scores
 
 
 def score_table(table: Table) -> Scores:
-    objects = table.true[table.true.counted]
-    labels = np.unique(objects.labels).tolist()
-    precision, recall = _curves(table, labels, [1, 10, MOST_DETECTIONS])
-    overall = precision[..., 0, -1]
-    _, first, counts = np.unique(objects.cells, return_index=True, return_counts=True)
-    crowded = len(np.unique(objects.images[first[counts > MOST_DETECTIONS]]))
-    eleven_point, all_point = voc_scores(table)
+    labels = np.unique(table.objects.labels).tolist()
+    run, precision = _accumulate(table, labels, [1, 10, MAX_DETECTIONS])
+    run.summary_lines()  # computes the results without printing them
+    _, first, counts = np.unique(table.objects.cells, return_index=True, return_counts=True)
+    crowded = len(np.unique(table.objects.images[first[counts > MAX_DETECTIONS]]))
     return Scores(
-        AP=_mean(overall),
-        AP50=_mean(overall[0]),
-        AP75=_mean(overall[5]),
-        APs=_mean(precision[..., 1, -1]),
-        APm=_mean(precision[..., 2, -1]),
-        APl=_mean(precision[..., 3, -1]),
-        AR1=_mean(recall[..., 0, 0]),
-        AR10=_mean(recall[..., 0, 1]),
-        AR100=_mean(recall[..., 0, 2]),
-        per_class={table.classes[label]: _mean(overall[..., k]) for k, label in enumerate(labels)},
-        per_iou={f"{iou:.2f}": _mean(overall[t]) for t, iou in enumerate(IOUS)},
-        VOC_AP50_11_point=eleven_point,
-        VOC_AP50_all_point=all_point,
+        **{name: value for name, value in run.get_results().items() if name in Scores.__annotations__},
+        **voc_scores(table),
+        per_class={table.classes[label]: _mean(precision[..., k]) for k, label in enumerate(labels)},
+        per_iou={f"{iou:.2f}": _mean(precision[t]) for t, iou in enumerate(IOUS)},
         crowded_images=crowded,
-        AP_uncapped=_mean(_curves(table, labels, [len(table.found)])[0][..., 0, 0]) if crowded else None,
+        AP_uncapped=_mean(_accumulate(table, labels, [len(table.found)])[1]) if crowded else None,
     )
 
 
-def _curves(table: Table, labels: list[int], caps: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Precision (IoU, recall, class, size, cap) and recall (IoU, class, size, cap); size 0 is any size."""
+def _accumulate(table: Table, labels: list[int], limits: list[int]) -> tuple[hotcoco.COCOeval, np.ndarray]:
+    """The evaluator, and its precision by (IoU, recall, class) for objects of any size at the last limit."""
     run = evaluator(table)
-    run.params.cat_ids, run.params.max_dets = labels, caps
+    run.params.cat_ids, run.params.max_dets = labels, limits
     run.evaluate()
     run.accumulate()
-    curves = run.eval
-    assert curves is not None
-    return curves["precision"], curves["recall"]
+    assert run.eval is not None
+    return run, run.eval["precision"][..., 0, -1]
 
 
 def _mean(values: np.ndarray) -> float:
-    measured = values[values >= 0]
-    return float(measured.mean()) if measured.size else -1.0
+    return float(values[values >= 0].mean()) if (values >= 0).any() else -1.0

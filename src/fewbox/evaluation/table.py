@@ -1,18 +1,19 @@
-"""The true and the found boxes of a whole data set as columns, so that scoring needs no loop over boxes."""
+"""The ground truth and the detections of a data set as columns, so that scoring needs no loop over boxes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from fewbox.boxes import Detections, area, intersection, iou
-from fewbox.data.dataset import NO_BOXES, NO_FLAGS, NO_LABELS, Dataset
+from fewbox.core.boxes import Detections, area, iou
+from fewbox.datasets.dataset import NO_BOXES, NO_FLAGS, NO_LABELS, Dataset, Sample
 
 
 @dataclass(frozen=True)
 class Rows:
-    images: np.ndarray  # (N,) indices into Dataset.samples
+    images: np.ndarray  # (N,) indices into Table.samples
     labels: np.ndarray  # (N,)
     boxes: np.ndarray  # (N, 4)
 
@@ -34,11 +35,6 @@ class TrueRows(Rows):
     crowd: np.ndarray
     difficult: np.ndarray
 
-    @property
-    def counted(self) -> np.ndarray:
-        """(N,) the boxes that a model must find."""
-        return ~(self.crowd | self.difficult)
-
 
 @dataclass(frozen=True)
 class FoundRows(Rows):
@@ -48,25 +44,26 @@ class FoundRows(Rows):
 @dataclass(frozen=True)
 class Table:
     true: TrueRows
-    found: FoundRows  # in the order that settles tied scores
+    found: FoundRows
     classes: tuple[str, ...]
-    image_order: list[int]  # the samples by COCO image id, which is how pycocotools settles ties
+    samples: list[Sample]  # by COCO image id, which is how pycocotools settles tied scores
+
+    @cached_property
+    def objects(self) -> TrueRows:
+        """The boxes that a model must find."""
+        return self.true[~(self.true.crowd | self.true.difficult)]
 
 
 def tabulate(truth: Dataset, found: Sequence[Detections]) -> Table:
     """Gather the boxes. A detection of a class that its image's labellers never looked for is left out."""
     pairs = list(zip(truth.samples, found, strict=True))
-    ids = [(isinstance(sample.id, str), sample.id or 0) for sample in truth.samples]
-    order = sorted(range(len(ids)), key=ids.__getitem__)
-    samples = [truth.samples[index] for index in order]
-    judged = [
-        seen if sample.declared is None else seen[np.isin(seen.labels, list(sample.declared))]
-        for sample, seen in (pairs[index] for index in order)
-    ]
+    pairs.sort(key=lambda pair: (isinstance(pair[0].id, str), pair[0].id or 0))
+    samples = [sample for sample, _ in pairs]
+    found = [own if s.declared is None else own[np.isin(own.labels, list(s.declared))] for s, own in pairs]
 
     def shared_columns(groups: Sequence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return (
-            np.repeat(order, [len(group.labels) for group in groups]).astype(np.int64),
+            np.repeat(np.arange(len(groups)), [len(group.labels) for group in groups]).astype(np.int64),
             np.concatenate([NO_LABELS, *(group.labels for group in groups)]).astype(np.int64),
             np.concatenate([NO_BOXES, *(group.boxes for group in groups)]),
         )
@@ -77,19 +74,12 @@ def tabulate(truth: Dataset, found: Sequence[Detections]) -> Table:
         crowd=np.concatenate([NO_FLAGS, *(sample.crowd for sample in samples)]),
         difficult=np.concatenate([NO_FLAGS, *(sample.difficult for sample in samples)]),
     )
-    scores = np.concatenate([[], *(seen.scores for seen in judged)])
-    return Table(true, FoundRows(*shared_columns(judged), scores), truth.classes, order)
+    scores = np.concatenate([[], *(own.scores for own in found)])
+    return Table(true, FoundRows(*shared_columns(found), scores), truth.classes, samples)
 
 
-def coverage(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
-    """(N,) the share of each box that lies inside the region of the same row."""
-    return intersection(boxes, regions) / np.maximum(area(boxes), 1e-9)
-
-
-def nearest(
-    found: Rows, true: Rows, overlap: Callable[[np.ndarray, np.ndarray], np.ndarray] = iou
-) -> np.ndarray:
-    """(D,) the true box in each detection's cell that overlaps it most; -1 if none reaches one half."""
+def nearest(found: Rows, true: Rows, overlap: Callable = iou, least: float = 0.5) -> np.ndarray:
+    """(D,) the true box in each detection's cell that overlaps it most; -1 if none reaches `least`."""
     order = np.argsort(true.cells, kind="stable")
     cells, wanted = true.cells[order], found.cells
     start, stop = np.searchsorted(cells, wanted), np.searchsorted(cells, wanted, side="right")
@@ -102,4 +92,4 @@ def nearest(
         best[rows[better]], best_overlap[rows[better]] = candidates[better], overlaps[better]
         start[rows] += 1
         rows = rows[start[rows] < stop[rows]]
-    return np.where(best_overlap >= 0.5, best, -1)
+    return np.where(best_overlap >= least, best, -1)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fewbox.boxes import Detections
-from fewbox.data.dataset import Dataset
-from fewbox.evaluation.coco import IOUS, verdicts
-from fewbox.evaluation.table import tabulate
+from fewbox.core.boxes import Detections
+from fewbox.datasets.dataset import Dataset
+from fewbox.evaluation.coco import FALSE_POSITIVE, IOUS, match
+from fewbox.evaluation.table import Table, tabulate
 
-UNINFORMED_THRESHOLD = 0.5  # when no detection is right, the data has nothing to say
+DEFAULT_THRESHOLD = 0.5  # with no true positive, the data has nothing to say
 
 
 def operating_threshold(truth: Dataset, found: Sequence[Detections]) -> float:
@@ -19,17 +19,22 @@ def operating_threshold(truth: Dataset, found: Sequence[Detections]) -> float:
     middle of the thresholds that come near the peak, where "near" narrows as the objects grow in number.
     """
     table = tabulate(truth, found)
-    (right,), (wrong,) = verdicts(table, IOUS[:1], most=len(table.found))
-    if not right.any():
-        return UNINFORMED_THRESHOLD
-    scores, objects = table.found.scores, table.true.counted.sum()
-    thresholds = np.linspace(0, scores[right].max(), 1000)
-    hits, false_alarms = count_reaching(scores[right], thresholds), count_reaching(scores[wrong], thresholds)
-    f1 = 2 * hits / (hits + false_alarms + objects)
-    weights = np.exp((f1 / f1.max() - 1) * 5 * np.sqrt(objects))
+    (matches,) = match(table, IOUS[:1], len(table.found))
+    if not (matches >= 0).any():
+        return DEFAULT_THRESHOLD
+    thresholds = np.linspace(0, table.found.scores[matches >= 0].max(), 1000)
+    f1 = sweep(table, matches, thresholds)["F1"]
+    weights = np.exp((f1 / f1.max() - 1) * 5 * np.sqrt(len(table.objects)))
     return float(np.quantile(thresholds, 0.5, weights=weights, method="inverted_cdf"))
 
 
-def count_reaching(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """How many of the scores are at or above each threshold."""
-    return len(scores) - np.searchsorted(np.sort(scores), thresholds)
+def sweep(table: Table, matches: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+    """Precision, recall and F1 at each threshold, from the (D,) matches at one IoU."""
+    scores = (np.sort(table.found.scores[rows]) for rows in (matches >= 0, matches == FALSE_POSITIVE))
+    tp, fp = (len(own) - np.searchsorted(own, thresholds) for own in scores)
+    return rates(tp, fp, len(table.objects) - tp)
+
+
+@np.errstate(invalid="ignore")  # 0 / 0 is NaN, and shown as a dash
+def rates(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray) -> dict[str, np.ndarray]:
+    return {"Precision": tp / (tp + fp), "Recall": tp / (tp + fn), "F1": 2 * tp / (2 * tp + fp + fn)}

@@ -1,45 +1,32 @@
 """PASCAL VOC's own AP at IoU 0.5 (Everingham et al., 2010)."""
 
-from dataclasses import replace
-
 import numpy as np
+from hotcoco.metrics import average_precision
 
-from fewbox.evaluation.table import Rows, Table, coverage, nearest
+from fewbox.core.boxes import area, intersection, iou
+from fewbox.evaluation.table import Table, nearest
+
+ONE_PIXEL = np.array([0, 0, 1, 1])
 
 
-def voc_scores(table: Table) -> tuple[float, float]:
+def voc_scores(table: Table) -> dict[str, float]:
     """The means over classes of the 11-point AP (VOC 2007) and the all-point AP (2010 on).
 
     Unlike in COCO, a detection gets no second choice when the box that it overlaps most is taken.
     """
-    counts = np.bincount(table.true.labels[table.true.counted])
-    if not counts.any():
-        return -1.0, -1.0
-    true, crowds = table.true[~table.true.crowd | table.true.difficult], table.true[table.true.crowd]
-    targets = nearest(_inclusive(table.found), _inclusive(true))
-    in_crowd = nearest(table.found, crowds[~crowds.difficult], coverage) >= 0
-    on_difficult = np.isin(targets, np.flatnonzero(true.difficult))
+    found = table.found[np.argsort(-table.found.scores, kind="stable")]
+    is_crowd = table.true.crowd & ~table.true.difficult
+    true = table.true[~is_crowd]
+    # VOC's kit counts the last row and column of pixels as inside a box.
+    targets = nearest(found, true, lambda a, b: iou(a + ONE_PIXEL, b + ONE_PIXEL))
+    taken, first = np.unique(targets, return_index=True)
+    tp = np.isin(np.arange(len(found)), first[taken >= 0])
+    in_crowd = nearest(found, table.true[is_crowd], lambda a, b: intersection(a, b) / area(a).clip(1e-9)) >= 0
+    counted = ~np.isin(targets, np.flatnonzero(true.difficult)) & (tp | ~in_crowd)
     per_class = []
-    for label in np.flatnonzero(counts):
-        rows = np.flatnonzero((table.found.labels == label) & ~on_difficult)
-        rows = rows[np.argsort(-table.found.scores[rows], kind="stable")]
-        taken, first = np.unique(targets[rows], return_index=True)
-        right = np.zeros(len(rows), bool)
-        right[first[taken >= 0]] = True
-        per_class.append(average_precisions(right[right | ~in_crowd[rows]], counts[label]))
-    eleven_point, all_point = np.mean(per_class, axis=0)
-    return float(eleven_point), float(all_point)
-
-
-def _inclusive(rows: Rows) -> Rows:
-    """VOC's kit counts the last row and column of pixels as inside a box."""
-    return replace(rows, boxes=rows.boxes + np.array([0, 0, 1, 1]))
-
-
-def average_precisions(right: np.ndarray, objects: int) -> tuple[float, float]:
-    """The 11-point and all-point AP of one class, from which of its detections are right, best first."""
-    hits = np.arange(1, right.sum() + 1)
-    precision = np.r_[hits / (np.flatnonzero(right) + 1), 0]  # at each hit, then past the last
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    tenths = np.searchsorted(10 * hits, np.arange(11) * objects)  # in integers, so that 3/10 reaches 0.3
-    return envelope[tenths].mean(), envelope.sum() / objects
+    for label, objects in zip(*np.unique(table.objects.labels, return_counts=True), strict=True):
+        rows = counted & (found.labels == label)
+        grids = np.arange(11) / 10, np.arange(1, objects + 1) / objects  # of recall
+        per_class.append([average_precision(found.scores[rows], tp[rows], objects, None, g) for g in grids])
+    means = np.mean(per_class or [[-1, -1]], axis=0).tolist()
+    return {"VOC_AP50_11_point": means[0], "VOC_AP50_all_point": means[1]}

@@ -1,6 +1,6 @@
 """CSD (Jeong et al., 2019): one network must say the same of an image and of its mirror image.
 
-B is the number of images, P of places per image, and K of classes.
+B is the number of images, P of reference boxes per image, and K of classes.
 """
 
 import math
@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewbox.batches import Images
 from fewbox.classes.space import ClassSpace
-from fewbox.detectors.base import Loss, Losses
-from fewbox.detectors.protocols import HasPlaces, Opinions
-from fewbox.detectors.regions.coding import center_deltas
-from fewbox.geometry import area
-from fewbox.methods.base import Method, Stage, Step, weigh
+from fewbox.core.batches import Images
+from fewbox.core.geometry import area
+from fewbox.methods.base import Method, Step, weigh
 from fewbox.methods.supervised import labeled_inputs, with_tags
+from fewbox.models.base import Loss, Losses
+from fewbox.models.protocols import HasReferenceBoxes, RegionPredictions
+from fewbox.models.regions.coding import center_deltas
 
 RISEN, FALLING = 32 / 120, 100 / 120  # shares of the run
 SHIFT_SCALE, GROWTH_SCALE = 10, 5  # of SSD's deltas
@@ -35,10 +35,10 @@ def mirror(boxes: Tensor, width: int) -> Tensor:
     return torch.stack([width - right, top, width - left, bottom], -1)
 
 
-def log_distribution(opinions: Opinions, classes: ClassSpace) -> Tensor:
+def log_distribution(predictions: RegionPredictions, classes: ClassSpace) -> Tensor:
     """(B, P, K + 1) over the classes and, last, the background."""
-    logits = opinions.object_logits[..., None]
-    of_classes = F.logsigmoid(logits) + classes.log_probabilities(opinions.class_logits)
+    logits = predictions.object_logits[..., None]
+    of_classes = F.logsigmoid(logits) + classes.log_probabilities(predictions.class_logits)
     return torch.cat([of_classes, F.logsigmoid(-logits)], -1).log_softmax(-1)  # a tree's classes may overlap
 
 
@@ -60,14 +60,17 @@ def box_consistency(first: Tensor, second: Tensor) -> Tensor:
 
 
 def compare_with_mirror(step: Step, images: Images, outputs: Any, readable: Tensor | bool) -> Tensor:
-    """The summed class and box consistency, and the number of places that hold an object."""
+    """The summed class and box consistency, and the number of reference boxes that hold an object."""
     student, width = step.student, images.pixels.shape[-1]
-    assert isinstance(student, HasPlaces)
+    assert isinstance(student, HasReferenceBoxes)
     mirrored = student(replace(images, pixels=images.pixels.flip(-1)))  # with its padding, so cells line up
-    places = student.places(outputs)
-    own, other = student.opinions(outputs, places), student.opinions(mirrored, mirror(places, width))
-    first, second = (log_distribution(opinions, student.classes) for opinions in (own, other))
-    paired = (first[..., :-1].amax(-1) > first[..., -1]) & (area(places) > 0) & readable
+    references = student.reference_boxes(outputs)
+    own, other = (
+        student.predict_regions(outputs, references),
+        student.predict_regions(mirrored, mirror(references, width)),
+    )
+    first, second = (log_distribution(predictions, student.classes) for predictions in (own, other))
+    paired = (first[..., :-1].amax(-1) > first[..., -1]) & (area(references) > 0) & readable
     apart = box_consistency(own.boxes, mirror(other.boxes, width))
     return (torch.stack([class_consistency(first, second), apart, torch.ones_like(apart)]) * paired).sum(
         (1, 2)
@@ -80,7 +83,7 @@ def consistency_training(step: Step) -> Losses:
     outputs = student(images)
     labeled = compare_with_mirror(step, images, outputs, True)
     unlabeled = compare_with_mirror(step, views.weak, student(views.weak), views.readable[:, None])
-    step.note("paired_places", unlabeled[2], views.readable.sum())
+    step.log("paired_places", unlabeled[2], views.readable.sum())
     classes, boxes, count = labeled + unlabeled
     weight, count = ramp(step.progress), count.detach()
     consistency = {"class": weight * Loss(classes, count), "box": weight * Loss(boxes, count)}
@@ -88,7 +91,4 @@ def consistency_training(step: Step) -> Losses:
     return supervised | weigh(consistency, pseudo.class_weight, pseudo.box_weight, "consistency")
 
 
-CSD = Method(
-    lambda settings, sources: [Stage("consistency", 1, consistency_training, ("labeled", "unlabeled"))],
-    needs=HasPlaces,
-)
+CSD = Method(consistency_training, reads="pseudo.class_weight pseudo.box_weight", needs=HasReferenceBoxes)

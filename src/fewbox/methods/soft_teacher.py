@@ -9,15 +9,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fewbox.batches import BoxBatch
-from fewbox.data.mixing import Warp
-from fewbox.detectors.base import Losses
-from fewbox.detectors.protocols import SamplesRegions
-from fewbox.geometry import EPSILON, sides
-from fewbox.methods.base import Method, Step
-from fewbox.methods.pseudo_boxes import choose, fully_trusted, pseudo_targets, teacher_boxes
+from fewbox.core.batches import BoxBatch
+from fewbox.core.geometry import EPSILON, sides
+from fewbox.loading.mixing import Warp
+from fewbox.methods.base import Method, Step, weighted_total
 from fewbox.methods.supervised import supervised_losses
-from fewbox.methods.teaching import teacher_and_student, weighted_total
+from fewbox.methods.teacher import TEACHER_SETTINGS, choose, fully_trusted, pseudo_targets, teacher_boxes
+from fewbox.models.base import Losses
+from fewbox.models.protocols import SamplesRegions
 
 CANDIDATE_SCORE = 0.5
 COPIES, JITTER = 10, 0.06  # of each box, and their standard deviation in sides
@@ -48,8 +47,8 @@ def soft_teaching(step: Step) -> Losses:
     seen = teacher(views.weak)
     found = teacher_boxes(step, teacher.candidates(seen))
     confident = fully_trusted(pseudo_targets(step, choose(step, found)))
-    steady = steady_boxes(found, lambda copies: teacher.opinions(seen, copies).boxes)
-    step.note("steady_boxes", steady.taught.sum(), views.readable.sum())
+    steady = steady_boxes(found, lambda copies: teacher.predict_regions(seen, copies).boxes)
+    step.log("steady_boxes", steady.is_target.sum(), views.readable.sum())
 
     warp = Warp.random(views.weak, confident)
     outputs = student(warp.images(views.strong))
@@ -59,7 +58,7 @@ def soft_teaching(step: Step) -> Losses:
     )
 
     def background_probability(regions: Tensor) -> Tensor:
-        return (-teacher.opinions(seen, warp.inverse().boxes(regions)).object_logits).sigmoid()
+        return (-teacher.predict_regions(seen, warp.inverse().boxes(regions)).object_logits).sigmoid()
 
     losses = student.losses(student.weigh_background(for_classes, background_probability))
     unlabeled = {name: losses[name] for name in ("class", "class/rpn", "box/rpn")}
@@ -68,5 +67,8 @@ def soft_teaching(step: Step) -> Losses:
 
 
 SOFT_TEACHER = Method(
-    teacher_and_student(soft_teaching), needs=SamplesRegions, defaults={"pseudo": {"box_weight": 1.0}}
+    soft_teaching,
+    reads=f"{TEACHER_SETTINGS} pseudo.box_weight pseudo.box_loss=none",
+    needs=SamplesRegions,
+    defaults={"pseudo": {"box_weight": 1.0}},
 )

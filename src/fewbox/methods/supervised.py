@@ -1,12 +1,13 @@
-"""Training on the labels alone: the baseline, and the first stage of most other methods."""
+"""Training on the labels alone: the baseline, and the burn-in of most other methods."""
 
 from typing import Any
 
-from fewbox.batches import Images, Targets
-from fewbox.data.views import Views
-from fewbox.detectors.base import Losses
-from fewbox.methods.base import Method, Stage, Step
+from fewbox.core.batches import Images, Targets
+from fewbox.loading.views import Views
+from fewbox.methods.base import Method, Step
 from fewbox.methods.tags import tag_losses
+from fewbox.models.base import Losses
+from fewbox.models.classifier import Classifier
 
 
 def labeled_inputs(views: Views) -> tuple[Images, Targets]:
@@ -23,14 +24,14 @@ def labeled_inputs(views: Views) -> tuple[Images, Targets]:
 
 
 def supervised_losses(step: Step) -> Losses:
-    """On the labeled images, and on the tagged ones if the stage has any."""
-    return with_tags(step, step.learn(*labeled_inputs(step.views["labeled"])))
+    """On the labeled images, and on the tagged ones if the phase has any."""
+    return with_tags(step, step.student_losses(*labeled_inputs(step.views["labeled"])))
 
 
 def supervised_beside(step: Step, other: Images) -> tuple[Losses, Any]:
     """The same losses, and the student's outputs for another batch, from one pass where that can be."""
     images, targets = labeled_inputs(step.views["labeled"])
-    outputs, other_outputs = step.see(images, other)
+    outputs, other_outputs = step.student_outputs(images, other)
     return with_tags(step, step.student.losses(step.student.match(outputs, targets))), other_outputs
 
 
@@ -38,8 +39,13 @@ def with_tags(step: Step, losses: Losses) -> Losses:
     return losses | tag_losses(step) if "tagged" in step.views else losses
 
 
-def burn_in(share: float) -> Stage:
-    return Stage("burn-in", share, supervised_losses)
-
-
-SUPERVISED = Method(lambda settings, sources: [Stage("supervised", 1, supervised_losses)])
+SUPERVISED = Method(supervised_losses, reads="augment.cached_poses")
+CLASSIFICATION = Method(
+    supervised_losses,
+    needs=Classifier,
+    defaults={
+        "batch": 16,
+        "network": {"frozen_stride": 0, "score_floor": 0.0, "max_detections": 10},
+        "augment": {"mosaic": 0.0, "zoom": (1.0, 1.4)},
+    },
+)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fewbox.detectors.base import Loss, Losses
-from fewbox.geometry import take
+from fewbox.core.geometry import take
 from fewbox.methods.base import Step
+from fewbox.models.base import Loss, Losses
 
 ASSUMED_IOU = 0.3  # of the chosen prediction with the object that nobody drew
 OBJECTNESS_WEIGHT = 5

@@ -1,16 +1,15 @@
-"""Unbiased Teacher v2 (Liu, Ma and Kira, 2022): pseudo boxes for classes, Listen2Student for edges."""
+"""Unbiased Teacher v2 (Liu, Ma and Kira, 2022): pseudo-labels for classes, Listen2Student for edges."""
 
 from dataclasses import replace
 
 from torch import Tensor
 
-from fewbox.detectors.base import Edges, HasUncertainEdges, Loss, Losses
-from fewbox.detectors.suppression import Candidates
-from fewbox.methods.base import Method, Step, weigh
-from fewbox.methods.pseudo_boxes import choose, pseudo_label, teacher_boxes
+from fewbox.config.common import PseudoSettings
+from fewbox.methods.base import Method, Step, weigh, weighted_total
 from fewbox.methods.supervised import supervised_beside
-from fewbox.methods.teaching import teacher_and_student, weighted_total
-from fewbox.settings.common import PseudoSettings
+from fewbox.methods.teacher import TEACHER_SETTINGS, choose, pseudo_label, teacher_boxes
+from fewbox.models.base import Edges, HasUncertainEdges, Loss, Losses
+from fewbox.models.suppression import Candidates
 
 
 def teacher_sure_gate(teacher: Tensor, student: Tensor, margin: float, sure: float) -> Tensor:
@@ -24,7 +23,7 @@ def paper_gate(teacher: Tensor, student: Tensor, margin: float, sure: float) -> 
 
 
 def learnt_edges(edges: Edges, pseudo: PseudoSettings) -> Tensor:
-    """(B, P, 4) the edges of pseudo boxes that the student learns."""
+    """(B, P, 4) the edges of pseudo-labels that the student learns."""
     matched = edges.matched[..., None].expand_as(edges.target)
     if pseudo.box_loss == "confidence":
         return matched
@@ -46,7 +45,7 @@ def edge_scores(candidates: Candidates) -> Tensor:
 def mutual_learning(step: Step) -> Losses:
     pseudo, student, views = step.settings.pseudo, step.student, step.views["unlabeled"]
     assert isinstance(student, HasUncertainEdges)
-    candidates = step.ask_teacher(views.weak)
+    candidates = step.teacher_candidates(views.weak)
     targets = pseudo_label(step, candidates)
     labeled, outputs = supervised_beside(step, views.strong)
     matches = student.match(outputs, targets)
@@ -58,9 +57,14 @@ def mutual_learning(step: Step) -> Losses:
             matches = student.match(outputs, replace(targets, boxes=choose(step, found, "edge_scores")))
         edges = student.edges(matches)
         learnt = learnt_edges(edges, pseudo)
-        step.note("gate_share", learnt.sum(), 4 * edges.matched.sum())
+        step.log("gate_share", learnt.sum(), 4 * edges.matched.sum())
         unlabeled["box"] = listen2student(edges, learnt)
     return weighted_total(labeled, unlabeled, pseudo)
 
 
-UNBIASED_TEACHER_V2 = Method(teacher_and_student(mutual_learning), needs=HasUncertainEdges)
+UNBIASED_TEACHER_V2 = Method(
+    mutual_learning,
+    reads=f"{TEACHER_SETTINGS} pseudo.select_by pseudo.box_weight pseudo.box_loss pseudo.gate pseudo.margin "
+    "pseudo.sure pseudo.edge_set",
+    needs=HasUncertainEdges,
+)

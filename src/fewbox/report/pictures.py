@@ -1,96 +1,71 @@
-"""The report's pictures, as small JPEGs within the page."""
+"""The report's galleries, as small JPEGs within the page."""
 
 import base64
 import io
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from fewbox.boxes import Detections
-from fewbox.data.dataset import Dataset, Sample
-from fewbox.data.images import UnreadableImage, image_size, load_image
-from fewbox.report.drawing import Colour, class_colour, draw_boxes, scored_names
-from fewbox.report.mistakes import Mistakes, Tally
+from fewbox.core.boxes import Detections
+from fewbox.core.drawing import Colour, draw
+from fewbox.datasets.dataset import Sample
+from fewbox.datasets.images import UnreadableImage, ValueRange, image_size, load_image
+from fewbox.evaluation.coco import FALSE_POSITIVE
+from fewbox.report.errors import Errors
 
 SIDE = 640  # px
-MOST_PICTURES = 6  # in a gallery
-PIXEL_BUDGET = 20_000_000  # a gallery ends once it has decoded this many, as the run is waiting
-TRUE, RIGHT, WRONG, NEITHER = (255, 230, 90), (86, 214, 255), (255, 150, 56), (165, 165, 165)
+MAX_PICTURES = 6  # in a gallery
+MAX_PIXELS = 20_000_000  # a gallery ends once it has decoded this many, as the run is waiting
+TRUTH, TP, FP, IGNORED = (255, 230, 90), (86, 214, 255), (255, 150, 56), (165, 165, 165)
+
+# An image; the boxes of each view, with their colours if not by class; its TP, FP and FN if it was scored.
+Entry = tuple[Sample, list[tuple[Detections, list[Colour]]], np.ndarray | None]
 
 
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    views: list[str]  # data URLs
-    readable: bool
-    tally: Tally | None = None
+def worst_images(errors: Errors) -> Iterator[Entry]:
+    """The images with the most errors, each with its ground truth and with the model's detections."""
+    table = errors.table
+    counts = errors.counts("images", len(table.samples))
+    totals = counts[:, 1:].sum(1)
+    for index in np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)]:
+        sample, rows = table.samples[index], (table.found.images == index) & errors.kept
+        truth = Detections(sample.boxes, np.full(len(sample.boxes), np.nan), sample.labels, table.classes)
+        own = table.found[rows]
+        found = Detections(own.boxes, own.scores, own.labels, table.classes)
+        colours = [TP if at >= 0 else FP if at == FALSE_POSITIVE else IGNORED for at in errors.matches[rows]]
+        views = [(truth, [IGNORED if flag else TRUTH for flag in sample.ignored]), (found, colours)]
+        yield sample, views, counts[index]
 
 
-class Backdrop:
-    """An image at the report's size, or plain grey where it cannot be read."""
-
-    def __init__(self, path: str, size: Sequence[float], white_level: int | None) -> None:
-        self.name = "/".join(Path(path).parts[-2:])  # enough to find it; a report gets passed around
-        image = None
-        if Path(path).is_absolute():  # else it was not found, and this is only its name
-            try:
-                size, image = image_size(path), load_image(path, longest=SIDE, white_level=white_level)
-            except UnreadableImage:
-                image = None
-        self.decoded_pixels = image.width * image.height if image else 0
-        self.scale = SIDE / max(size)
-        width, height = (max(1, round(side * self.scale)) for side in size)
-        self.image = (image or Image.new("RGB", (1, 1), "#444")).resize((width, height), reducing_gap=2)
-
-    def showing(self, boxes: np.ndarray, captions: list[str], colours: list[Colour]) -> str:
-        jpeg = io.BytesIO()
-        drawing = draw_boxes(self.image, boxes * self.scale, captions, colours, text_share=0.035)
-        drawing.save(jpeg, "JPEG", quality=80, subsampling="4:4:4")
-        return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
-
-
-def worst_images(truth: Dataset, mistakes: Mistakes, white_level: int | None) -> list[Picture]:
-    """The images with the most misses and false alarms, each with its true boxes and with the model's."""
-    tally, found = mistakes.per_image(), mistakes.table.found
-    errors = tally.misses + tally.false_alarms
-    pictures, pixels = [], 0
-    for index in np.argsort(-errors, kind="stable")[:MOST_PICTURES]:
-        if not errors[index] or pixels > PIXEL_BUDGET:
+def gallery(entries: Iterable[Entry], value_range: ValueRange | None) -> list[dict[str, Any]]:
+    """Draw the first entries. An image that cannot be read is plain grey if it was scored, else left out."""
+    pictures: list[dict[str, Any]] = []
+    pixels = 0
+    for sample, views, counts in entries:
+        extent = 1.05 * np.vstack([boxes.boxes for boxes, _ in views])[:, 2:].max(0, initial=1)
+        size, image = (sample.width or extent[0], sample.height or extent[1]), None
+        if Path(sample.path).is_absolute():  # else it was not found, and this is only its name
+            with suppress(UnreadableImage):
+                image = load_image(sample.path, longest=SIDE, value_range=value_range)
+                size, pixels = image_size(sample.path), pixels + image.width * image.height
+        if image or counts is not None:
+            urls = [_data_url(image or Image.new("RGB", (1, 1), "#444"), size, *view) for view in views]
+            name = "/".join(Path(sample.path).parts[-2:])  # enough to find it; a report gets passed around
+            pictures.append({"name": name, "urls": urls, "readable": bool(image), "counts": counts})
+        if len(pictures) == MAX_PICTURES or pixels > MAX_PIXELS:
             break
-        sample, rows = truth.samples[index], np.flatnonzero((found.images == index) & mistakes.shown)
-        seen = Detections(found.boxes[rows], found.scores[rows], found.labels[rows], truth.classes)
-        backdrop = Backdrop(sample.path, _size(sample, seen), white_level)
-        names = [truth.classes[label] for label in sample.labels]
-        colours = [
-            RIGHT if mistakes.right[row] else WRONG if mistakes.wrong[row] else NEITHER for row in rows
-        ]
-        views = [
-            backdrop.showing(sample.boxes, names, [NEITHER if flag else TRUE for flag in sample.ignored]),
-            backdrop.showing(seen.boxes, scored_names(seen), colours),
-        ]
-        pictures.append(Picture(backdrop.name, views, backdrop.decoded_pixels > 0, tally[index]))
-        pixels += backdrop.decoded_pixels
     return pictures
 
 
-def _size(sample: Sample, seen: Detections) -> Sequence[float]:
-    """The recorded size, or else one that holds the boxes."""
-    if sample.width and sample.height:
-        return sample.width, sample.height
-    return (1.05 * np.vstack([sample.boxes, seen.boxes])[:, 2:].max(0, initial=1)).tolist()
-
-
-def pseudo_images(pseudo: Sequence[tuple[str, Detections]], white_level: int | None) -> list[Picture]:
-    pictures, pixels = [], 0
-    for path, seen in pseudo[:MOST_PICTURES]:
-        if pixels > PIXEL_BUDGET:
-            break
-        backdrop = Backdrop(path, (1, 1), white_level)
-        if backdrop.decoded_pixels:
-            view = backdrop.showing(seen.boxes, scored_names(seen), list(map(class_colour, seen.labels)))
-            pictures.append(Picture(backdrop.name, [view], readable=True))
-        pixels += backdrop.decoded_pixels
-    return pictures
+def _data_url(image: Image.Image, size: tuple, found: Detections, colours: list[Colour]) -> str:
+    """`size` is that of the original image, in whose pixels the boxes are."""
+    scale, jpeg = SIDE / max(size), io.BytesIO()
+    image = image.resize((max(1, round(size[0] * scale)), max(1, round(size[1] * scale))), reducing_gap=2)
+    drawing = draw(image, replace(found, boxes=found.boxes * scale), colours, text_share=0.035)
+    drawing.save(jpeg, "JPEG", quality=80, subsampling="4:4:4")
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

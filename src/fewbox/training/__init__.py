@@ -1,1 +1,1 @@
-"""From settings and data to a run folder."""
+"""The one training loop, with its optimizer, EMA and gradient accumulation."""

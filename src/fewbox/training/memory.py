@@ -1,20 +1,16 @@
 """Trying the heaviest step before training, to find in how many parts a batch must be accumulated."""
 
-import copy
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fewbox.data.streams import Stream
-from fewbox.errors import InputError
-from fewbox.methods.base import Source, Stage
-from fewbox.system_memory import free_bytes
-from fewbox.training import ranks
-from fewbox.training.step import Lesson, Stepper
+from fewbox.core import ranks
+from fewbox.core.errors import InputError
+from fewbox.core.system_memory import free_bytes
+from fewbox.training.trainer import Phase, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +25,17 @@ def free_memory(device: torch.device) -> float:
     return free_bytes() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def heaviest_image_bytes(stepper: Stepper, stage: Stage, streams: Mapping[Source, Stream]) -> float:
-    """What one image of each source takes at the largest size. It is measured on a copy of the student.
+def heaviest_image_bytes(trainer: Trainer, phase: Phase) -> float:
+    """What one image of each source takes at the largest size.
 
     Running out of memory kills a process on a CPU, so a whole batch cannot simply be tried.
     """
-    settings = streams["labeled"].settings
-    longest = round(settings.image_size * max(settings.augment.scale))
-    batch = {source: stream.views(0, range(1), longest) for source, stream in streams.items()}
-    student = copy.deepcopy(stepper.state.student)
-    step = replace(
-        stepper.step_for(batch, 1), student=student, memory={}, sum_over_ranks=lambda tensor: tensor
+    longest, loader = (
+        round(trainer.settings.image_size * max(trainer.settings.augment.scale)),
+        trainer.loader(phase),
     )
+    batch = {source: loader.views(source, 0, range(1), longest=longest) for source in phase.sources}
+    step = replace(trainer.step_for(batch, 1), sum_over_ranks=lambda tensor: tensor)
     kept: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> None:
@@ -48,33 +43,30 @@ def heaviest_image_bytes(stepper: Stepper, stage: Stage, streams: Mapping[Source
 
     with (
         torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
-        stepper.hardware.autocast(),
+        trainer.hardware.autocast(),
     ):
-        Lesson(student)(stage, step)
-    squareness = longest**2 / min(
-        batch[s].weak.pixels[0, 0].numel() * streams[s].store.cell ** 2 for s in batch
-    )
+        phase.losses(step)
+    square = min(longest, trainer.settings.augment.crop or longest) ** 2
+    squareness = square / min(views.weak.pixels[0, 0].numel() * views.stride**2 for views in batch.values())
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) * max(1, squareness) * OVERHEAD
 
 
-def parts_that_fit(stepper: Stepper, stage: Stage, streams: Mapping[Source, Stream]) -> int:
-    batches = [stream.batch / ranks.count() for stream in streams.values()]
+def parts_that_fit(trainer: Trainer, phase: Phase) -> int:
+    """The number of micro-batches. The trainer is of no use afterwards."""
+    batches = [trainer.settings.batch_of(source) / ranks.count() for source in phase.sources]
     if min(batches) < 1:
         raise InputError(
             f"Each of the {ranks.count()} ranks needs an image of each kind. Raise the batch sizes."
         )
-    weights = sum(parameter.nbytes for parameter in stepper.trained) * WEIGHT_COPIES
-    room = free_memory(stepper.hardware.device) - weights
+    room = free_memory(trainer.hardware.device) - WEIGHT_COPIES * sum(each.nbytes for each in trainer.trained)
     try:
-        per_image = heaviest_image_bytes(stepper, stage, streams)
+        per_image = heaviest_image_bytes(trainer, phase)
     except torch.OutOfMemoryError:
         per_image = float("inf")
-    need = ranks.largest(per_image / max(room, 1))
-    if need > 1:
+    if (need := ranks.largest(per_image / max(room, 1))) > 1:
         raise InputError(
-            f"One image at a time does not fit in memory. Lower --image-size {stepper.settings.image_size}."
+            f"One image at a time does not fit in memory. Lower --image-size {trainer.settings.image_size}."
         )
-    parts = min(int(min(batches)), int(need * max(batches)) + 1)
-    if parts > 1:
-        log.info("To fit in memory, a batch of the stage %r is accumulated in %d parts.", stage.name, parts)
+    if (parts := min(int(min(batches)), int(need * max(batches)) + 1)) > 1:
+        log.info("To fit in memory, gradients are accumulated over %d parts of each batch.", parts)
     return parts

@@ -1,14 +1,14 @@
-"""The optimizer, its learning rate, and the teacher's moving average."""
+"""The optimizer, its learning rate, and the teacher's EMA."""
 
 import math
 
 import torch
 from torch import nn
 
-from fewbox.detectors.base import Detector
-from fewbox.hardware import Hardware
-from fewbox.settings.common import OptimizerSettings
-from fewbox.training import ranks
+from fewbox.config.common import OptimizerSettings
+from fewbox.core import ranks
+from fewbox.core.hardware import Hardware
+from fewbox.models.base import Detector
 from fewbox.training.muon import Muon
 
 FIRST_LR_FACTOR = 1e-3
@@ -52,7 +52,7 @@ def lr_factor(progress: float, settings: OptimizerSettings, advance: float = 0) 
     return max(FIRST_LR_FACTOR, rise) * fall
 
 
-def student_share(progress: float, advance: float, memory: float) -> float:
+def ema_weight(progress: float, advance: float, memory: float) -> float:
     """1 - keep rate, for a step that moved the run on by `advance`, to `progress`.
 
     Early on the memory is at most a quarter of the run so far, so that the first weights are forgotten.
@@ -61,8 +61,8 @@ def student_share(progress: float, advance: float, memory: float) -> float:
     return min(1, advance / span) if span else 1
 
 
-class MovingAverage:
-    """teacher = (1 - share) · teacher + share · student, over all that training changes."""
+class EMA:
+    """The exponential moving average: teacher = (1 - share) · teacher + share · student."""
 
     def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
         self.statistics = running_statistics(student), running_statistics(teacher)

@@ -1,0 +1,1 @@
+"""Boxes, batches, drawing, hardware, ranks, errors and files: what every other folder uses."""

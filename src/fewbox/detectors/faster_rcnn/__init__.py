@@ -1,5 +1,0 @@
-"""Faster R-CNN with a feature pyramid, an uncertainty for each edge, and one or two heads."""
-
-from fewbox.detectors.faster_rcnn.detector import FasterRcnn
-
-__all__ = ["FasterRcnn"]

@@ -1,1 +1,0 @@
-"""What the heads that look at regions share."""

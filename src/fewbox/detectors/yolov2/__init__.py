@@ -1,3 +1,0 @@
-"""YOLOv2."""
-
-from fewbox.detectors.yolov2.detector import YoloV2 as YoloV2

@@ -1,1 +1,0 @@
-"""A trained model: its file, and all that is done with it."""

@@ -1,0 +1,1 @@
+"""Pseudo-labels: the pass that makes them, their thresholds, and which of them are taught."""

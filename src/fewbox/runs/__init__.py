@@ -1,0 +1,1 @@
+"""The run folder, checkpoints and resume, the budget, metrics and progress."""
