@@ -1,6 +1,7 @@
 """The device and the number format that a network runs in."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from torch import nn
 from fewbox.core.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Turing cards that only their names tell from the others. On them fp16 is slow, and gives NaN.
+NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|MX ?[45]50|\bT(\d00|550|1[02]00|2000)\b")
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -26,8 +29,7 @@ class Hardware:
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             device = accelerator.type if accelerator else "cpu"
         try:
-            chosen = torch.device(device)
-            torch.zeros(1, device=chosen)
+            chosen = torch.zeros(1, device=device).device  # with its index: a new thread's "cuda" is cuda:0
         except (RuntimeError, AssertionError, ImportError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"Cannot use the device {device!r}: {cause}\nTry --device cpu.") from error
@@ -83,13 +85,19 @@ class Hardware:
             for layer in module.modules():  # timm's attention is a fifth faster here as plain products
                 if hasattr(layer, "fused_attn"):
                     layer.fused_attn = False  # type: ignore[assignment]
+        if self.device.type == "mps":  # batch norm's backward pass fails there in channels-last
+            for layer in module.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+            return module.to(self.device)
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        has_tensor_cores = major == 7 and not NO_TENSOR_CORES.search(torch.cuda.get_device_name(device))
+        return "bf16" if major >= 8 else "fp16" if has_tensor_cores else "fp32"
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 

@@ -21,6 +21,7 @@ WEIGHT_COPIES = 5  # gradients, two moments, the best weights, and a checkpoint 
 def free_memory(device: torch.device) -> float:
     """Bytes that this rank may still take."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # the driver counts as taken what torch's allocator keeps for reuse
         return torch.cuda.mem_get_info(device)[0]
     return free_bytes() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
