@@ -45,8 +45,8 @@ def test_the_preset_has_the_published_warm_up_and_keep_rate_at_its_own_length():
         [0.001, 0.5, 1, 1]
     )
     assert lr_factor(0.05, optimizer, advance=1 / 1000) == pytest.approx(0.5)  # step 50 of a short run
-    assert 1 - ema_weight(0.5, step, optimizer.ema) == pytest.approx(0.9999, abs=1e-9)
-    assert 1 - ema_weight(0.5, 100 * step, optimizer.ema) == pytest.approx(0.99)
+    assert 1 - ema_weight(0.5, step, optimizer.ema, 0) == pytest.approx(0.9999, abs=1e-9)
+    assert 1 - ema_weight(0.5, 100 * step, optimizer.ema, 0) == pytest.approx(0.99)
 
 
 def test_the_teacher_moves_towards_the_student_statistics_included():

@@ -55,6 +55,10 @@ class Settings:
     """Tagged images in a step. Keeps its ratio to `batch` unless given."""
     tag_weight: Weight = 0.3
     """Weight of the class loss on tagged images."""
+    tag_average: Literal["apart", "together"] = "apart"
+    """Tagged and boxed images each have a mean loss, or share one, so that each image counts alike."""
+    high_resolution: Annotated[float, Meta(ge=0, lt=1)] = 0.15
+    """For `pretrain`: the share of the run, at its end, at twice the size."""
     init: str | None = None
     """A model to start from."""
     tree: str | None = None

@@ -86,6 +86,8 @@ class OptimizerSettings:
     """Largest gradient norm; 0 does not clip."""
     ema: Share = 0.05
     """The EMA teacher's memory, 1 / (1 - keep rate), as a share of the run. 0 copies the student."""
+    ema_ramp: Share = 0.25
+    """That memory is at most this share of the run so far. 0 keeps the rate constant."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,8 +146,8 @@ class PseudoSettings:
     """Whether the labeled and the unlabeled losses are joined by a weighted average or a weighted sum."""
     box_loss: Literal["listen2student", "confidence", "none"] = "listen2student"
     """Which edges of pseudo-labels are learnt: those that pass the gate, all, or none."""
-    gate: Literal["teacher-sure", "paper"] = "teacher-sure"
-    """Listen2Student's second condition: the teacher is sure (the authors' code), or the student is not."""
+    gate: Literal["teacher-sure", "paper", "relative"] = "teacher-sure"
+    """Listen2Student's rule: the authors' code, their paper, or `margin` as a share of the student's δ."""
     margin: Share = 0.1
     """By how much the teacher's uncertainty must be under the student's."""
     sure: Share = 0.5
@@ -153,6 +155,6 @@ class PseudoSettings:
     edge_set: bool = False
     """Edges learn from a second set of pseudo-labels, ranked by class score and certainty together."""
     mask: Share = 0.0
-    """For `auto`: the student sees a pseudo-labeled image with up to this share of it hidden, in squares."""
+    """The student sees a pseudo-labeled image with up to this share of it hidden, in squares."""
     mixup: Share = 0.0
-    """For `auto`: the chance that it also sees another such image through it."""
+    """The chance that it also sees another such image through it."""

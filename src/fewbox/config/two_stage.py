@@ -38,6 +38,8 @@ class FasterRcnnSettings:
     """γ of the softmax focal loss; 0 is the cross-entropy."""
     npll_weight: Weight = 0.05
     """Weight of the loss that trains each edge's uncertainty."""
+    uncertainty_unit: Factor = 0.1
+    """The share of a region's side that an uncertainty of 1, the largest, stands for."""
     cbam: bool = False
     """Put channel and spatial attention on the pooled features."""
     heads: Literal[1, 2] = 1
@@ -50,8 +52,10 @@ class FasterRcnnSettings:
 class StrongWeakSettings:
     """The method `strong-weak`. Its τ is `pseudo.threshold`, and its CutOut is `augment.erase`."""
 
-    agreement: Share = 0.6
-    """ε, the IoU between the heads' boxes from which a pseudo-label counts as well placed."""
+    agreement: Share | None = 0.6
+    """ε, the IoU between the heads' boxes from which a pseudo-label counts as well placed. None fits it."""
+    compare: Literal["proposal", "neighbours"] = "proposal"
+    """The weak head's box is that for the same proposal, or those for all proposals on the object."""
     floor: Share = 0.5
     """A well placed box under the threshold is dirty from this score on, and dropped below it."""
     dirty: Literal["whole", "good-half"] = "whole"
@@ -60,5 +64,7 @@ class StrongWeakSettings:
     """Chance that an image is blended with another."""
     mosaic: Share = 0.25
     """Chance that an image is tiled with three others."""
+    mix_labeled: bool = True
+    """The labeled images are blended and tiled too."""
     keep: Literal["teacher", "student"] = "teacher"
     """The model that the run saves."""

@@ -34,6 +34,8 @@ class YoloV2Settings:
     """Other priors of a box's cell learn it too if their shapes overlap it by more than this."""
     ignore_iou: Share = 0.6
     """A prediction that overlaps a true box by more than this is not taught as background."""
+    spare_undeclared: bool = True
+    """Nor is one as far as it names a class that the image's labellers did not look for."""
     coord_scale: Weight = 1.0
     """Weight of the box loss."""
     object_scale: Weight = 5.0

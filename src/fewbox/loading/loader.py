@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import count, repeat
 
 import numpy as np
@@ -101,7 +102,16 @@ class DataLoader:
             place = np.random.default_rng([*self.seed, step // every]).random()
         return max(1, round(size * (low + (high - low) * place) / SIZE_MULTIPLE)) * SIZE_MULTIPLE
 
-    def views(self, source: str, step: int, slots: range, each: Mapper = map, longest: int = 0) -> Views:
+    def following(self, source: str, step: int, slots: Sequence[int], longest: int, most: int) -> Views:
+        """The slots after these, around the batch, on the device."""
+        batch = self.settings.batch_of(source)
+        after = [(slots[-1] + 1 + place) % batch for place in range(min(most, batch - len(slots)))]
+        views = self.views(source, step, after, longest=longest).to(self.reader.hardware.device)
+        return replace(views, weak=self.reader.to_floats(views.weak))
+
+    def views(
+        self, source: str, step: int, slots: Sequence[int], each: Mapper = map, longest: int = 0
+    ) -> Views:
         """Some slots of a source's batch, with their pixels still in bytes."""
         samples = self.group(source, step // GROUPED_BATCHES)[step % GROUPED_BATCHES]
         longest = longest or self.longest(step)
@@ -128,6 +138,9 @@ class DataLoader:
             sizes=list(sizes),
             augment=self.settings.augment,
             stride=self.reader.stride,
+            following=partial(self.following, source, step, slots, longest)
+            if len(slots) < len(samples)
+            else None,
         )
 
     def compose(
@@ -136,7 +149,8 @@ class DataLoader:
         """Fill a canvas with one image or a mosaic. Gives its boxes, the size used, and the images shown."""
         (height, width, _), reader, augment = canvas.shape, self.reader, self.settings.augment
         samples, windows = [first], np.array([(0, 0, width, height)])
-        if first.kind != Kind.TAGGED and random.random() < augment.mosaic:  # a crop may lose a tag's object
+        # A crop may lose a tag's object, and a teacher labels whole images best.
+        if first.is_annotated and random.random() < augment.mosaic:
             samples += [self.sample(source, at) for at in random.integers(len(self.sources[source]), size=3)]
             x, y = np.round(random.uniform(0.3, 0.7, 2) * (width, height)).astype(int)
             windows = np.array([(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)])

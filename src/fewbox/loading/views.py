@@ -5,6 +5,7 @@ changes come from its own seed, and the work is done on the device of the pixels
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -33,6 +34,24 @@ class Views(Batched):
     sizes: list[tuple[int, int]]  # `weak.sizes`, on the host
     augment: AugmentSettings
     stride: int = 1  # pixels for each entry of an image; see `ImageReader`
+    following: Callable[[int], "Views"] | None = None  # loads the batch's next images, if this is a part
+    partners: int = 0  # so many of the last images belong to another part, and are only here to be mixed in
+
+    def with_partners(self, count: int) -> "Views":
+        """With up to so many of the images that follow these in their batch."""
+        if not (count and self.following):
+            return self
+        more = self.following(count)
+        return replace(
+            self,
+            weak=self.weak.cat(more.weak),
+            targets=self.targets.cat(more.targets),
+            tags=torch.cat([self.tags, more.tags]),
+            readable=torch.cat([self.readable, more.readable]),
+            seeds=self.seeds + more.seeds,
+            sizes=self.sizes + more.sizes,
+            partners=len(more.seeds),
+        )
 
     @cached_property
     def strong(self) -> Images:

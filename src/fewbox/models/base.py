@@ -45,6 +45,7 @@ class Detector(nn.Module, ABC, Generic[Outputs, Matches]):
 
     settings_group: ClassVar[str]  # the field of `Settings` that is its own
     progress = 1.0  # through the learning rate schedule, for losses that have a warm-up
+    reports_class_scores = False  # in place of scores that take a box's quality into account
 
     def __init__(
         self, backbone: nn.Module, classes: ClassSpace, network: NetworkSettings, settings: Any
@@ -86,6 +87,8 @@ class Detector(nn.Module, ABC, Generic[Outputs, Matches]):
     def detect(self, images: Images, threshold: float = 0, wanted: Tensor | None = None) -> BoxBatch:
         """The boxes that reach the threshold. `wanted` is a (K,) mask of the classes to report."""
         network, candidates = self.network, self.candidates(self(images)).clipped(images.sizes)
+        if self.reports_class_scores:
+            candidates = candidates.ranked_by(candidates.class_scores)
         reported = candidates.scores >= threshold
         sure = candidates.ranked_by(
             candidates.scores.where(reported if wanted is None else reported & wanted, 0)

@@ -17,6 +17,12 @@ from fewbox.datasets.files import read_yaml
 from fewbox.datasets.moved import followed
 
 PATH_SETTINGS = {"labeled", "unlabeled", "tagged", "val", "init", "tree", "images"}
+# Later settings that a run would otherwise choose for itself.
+IMPLIED_BY_FORMAT_1: dict[str, Layer] = {
+    "augment": {"crop": 0},
+    "faster_rcnn": {"uncertainty_unit": 0.1},
+    "strong_weak": {"compare": "proposal", "mix_labeled": True},
+}
 
 
 class WithoutAliases(yaml.SafeDumper):
@@ -51,8 +57,9 @@ def read_config(path: Path) -> tuple[Layer, bool]:
         raise InputError(f"{path} holds no settings. A config has lines such as `batch: 8`.")
     stored, home = "format" in layer, os.path.abspath(str(layer.pop("written_in", path.parent)))
     check_format(version := layer.pop("format", FORMATS["config"]), "config", path)
-    if version == 1 and isinstance(layer.get("augment"), dict):
-        layer["augment"].setdefault("crop", 0)  # it trained on whole images
+    for group, implied in IMPLIED_BY_FORMAT_1.items() if version == 1 else ():
+        if isinstance(layer.get(group), dict):
+            layer[group] = implied | layer[group]
     return checked(
         layer, path, lambda own: followed(os.path.abspath(path.parent / own), home, path.parent)
     ), stored

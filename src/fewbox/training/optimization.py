@@ -52,12 +52,12 @@ def lr_factor(progress: float, settings: OptimizerSettings, advance: float = 0) 
     return max(FIRST_LR_FACTOR, rise) * fall
 
 
-def ema_weight(progress: float, advance: float, memory: float) -> float:
+def ema_weight(progress: float, advance: float, memory: float, ramp: float) -> float:
     """1 - keep rate, for a step that moved the run on by `advance`, to `progress`.
 
-    Early on the memory is at most a quarter of the run so far, so that the first weights are forgotten.
+    Early on the memory is at most `ramp` of the run so far, so that the first weights are forgotten.
     """
-    span = min(memory, progress / 4)
+    span = min(memory, ramp * progress) if ramp else memory
     return min(1, advance / span) if span else 1
 
 

@@ -134,7 +134,7 @@ class Trainer:
             group["lr"] = group["peak_lr"] * factor
         self.optimizer.step()
         self.scaler.update()
-        self.ema.update(ema_weight(done + advance, advance, settings.ema))
+        self.ema.update(ema_weight(done + advance, advance, settings.ema, settings.ema_ramp))
 
         sums = dict(zip(names, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
         loss = sum(total / count for name, (total, count) in sums.items() if name.startswith("loss/"))
