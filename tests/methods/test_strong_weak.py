@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import fewbox
 from fewbox.config.two_stage import StrongWeakSettings
 from fewbox.core.batches import BoxBatch, Images, Targets
-from fewbox.loading.mixing import mix, mixup, mosaic
+from fewbox.loading.mixing import following, mix, mixup, mosaic
 from fewbox.methods.strong_weak import grade, head_masks
 
 PAPER = StrongWeakSettings(agreement=0.6, floor=0.5)
@@ -18,7 +18,7 @@ def graded(scores, qualities, box=(2.0, 2, 6, 4)):
     found = BoxBatch.of(
         torch.tensor(box).expand(*scores.shape, 4), torch.zeros(scores.shape, dtype=torch.long)
     )
-    return grade(replace(found, scores=scores), qualities, torch.tensor(0.7), PAPER)
+    return grade(replace(found, scores=scores), scores >= 0.7, qualities >= PAPER.agreement, PAPER.floor)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,9 @@ def batch():
 
 
 def test_mixup_blends_with_the_next_image_and_each_box_keeps_its_tier(batch):
-    images, targets = mixup(*batch, torch.tensor([True, False, False, True]))
+    images, targets = mixup(
+        *batch, torch.tensor([True, False, False, True]), *(following(each, 1) for each in batch)
+    )
     assert images.pixels[:, 0, 0, 0].tolist() == pytest.approx([0.1, 0.2, 0.4, 0.4])
     assert images.sizes.tolist() == [[8, 4], [6, 4], [8, 4], [8, 4]]
     assert targets.boxes.clean.int().tolist() == [[1, 0], [0, 0], [1, 0], [0, 1]]
@@ -77,7 +79,7 @@ def test_mosaic_tiles_four_images_and_each_box_keeps_its_tier(batch):
     assert targets.boxes.boxes[0, targets.boxes.present[0]].tolist() == [[2, 2, 6, 4]]
 
 
-@pytest.mark.parametrize(("mosaics", "mixups", "boxes"), [(0, 0, 1), (0, 1, 2), (1, 0, 4), (1, 1, 8)])
+@pytest.mark.parametrize(("mosaics", "mixups", "boxes"), [(0, 0, 1), (0, 1, 2), (1, 0, 4), (1, 1, 4)])
 def test_each_kind_of_mixing_is_a_setting(batch, mosaics, mixups, boxes):
     assert mix(*batch, mosaics, mixups)[1].boxes.is_target.sum(1).tolist() == [boxes] * 4
 

@@ -147,6 +147,7 @@ def pretrain(
     backbone: str | None = None,
     tree: PathLike | None = None,
     image_size: int = 224,
+    high_resolution: float | None = None,
     init: PathLike | None = None,
     val: PathLike | None = None,
     time: str | None = None,
@@ -166,6 +167,7 @@ def pretrain(
         backbone: A timm model, which starts from its published weights, or darknet19, from random ones.
         tree: A class tree, for one softmax over each set of siblings.
         image_size: The longest side in pixels. The last stage doubles it.
+        high_resolution: That stage's share of the run, 0.15 by default. 0 leaves it out.
         init: A model to start from.
         val: Class folders to score on. By default, a part of the images is held out.
         time: The budget for the whole command, such as 90s, 15m or 2h.
@@ -179,6 +181,7 @@ def pretrain(
     """
     flags = {"backbone": backbone, "tree": tree, "init": init, "val": val, "time": time, "steps": steps}
     flags |= {"batch": batch, "seed": seed, "device": device, "precision": precision}
+    flags |= {"high_resolution": high_resolution}
     settings: Layer = {name: value for name, value in flags.items() if value is not None}
     settings |= {
         "labeled": class_folders,

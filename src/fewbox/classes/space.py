@@ -42,3 +42,7 @@ class ClassSpace(nn.Module):
         """Two (..., K) masks: the classes that an object with this label is, and those that it may be."""
         certain = one_hot(labels, len(self.names))
         return certain, certain
+
+    def unrelated(self, chosen: Tensor) -> Tensor:
+        """(B, K) the classes that an object of the (B, K) chosen ones cannot also be."""
+        return ~chosen

@@ -113,6 +113,14 @@ class TreeSpace(ClassSpace):
         end, depth = paths.max(-1)
         return certain & labelled, (certain | (self.paths.T[depth] == end[..., None])) & labelled
 
+    def unrelated(self, chosen: Tensor) -> Tensor:
+        """Those neither under nor above a chosen one."""
+        blank = torch.zeros(len(chosen), self.size + 1, device=chosen.device)  # the last is for padding
+        paths, chosen = self.paths % (self.size + 1), chosen.float()
+        under = blank.index_add(1, self.nodes, chosen)[:, paths].any(-1)
+        passed = blank.index_add(1, paths.flatten(), chosen.repeat_interleave(paths.shape[1], 1))
+        return ~under & (passed[:, self.nodes] == 0)
+
     def descend(self, logits: Tensor, threshold: float = SURE) -> Tensor:
         """(...) nodes: from the best at the top, follow the best child while it is over the threshold."""
         conditional = self.conditional(logits)

@@ -4,9 +4,11 @@ B is the number of images, and M of boxes. Each box keeps whatever else is known
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,10 +16,12 @@ from torch import Tensor
 from fewbox.core.batches import PADDING_GREY, Images, Targets
 from fewbox.core.geometry import EPSILON, area, centers, clip, edge_distances, sides, take
 from fewbox.datasets.dataset import LEAST_VISIBLE
+from fewbox.loading.views import Views
 
 # The largest shift, in sides, and the largest angle.
 IMAGE_WARP, BOX_WARP = (0.1, math.radians(30)), (0.05, math.radians(10))
 MASK_SQUARE = 16  # pixels
+TILES = 4  # of a mosaic
 Batch = TypeVar("Batch", Images, Targets)
 
 
@@ -55,12 +59,13 @@ def joined(targets: Targets, other: Targets, chosen: Tensor) -> Targets:
     return replace(targets, boxes=boxes, negatives=targets.negatives & (other.negatives | ~chosen[:, None]))
 
 
-def mixup(images: Images, targets: Targets, chosen: Tensor) -> tuple[Images, Targets]:
-    """Blend each of the (B,) chosen images with the next one, half and half."""
-    other = following(images, 1)
+def mixup(
+    images: Images, targets: Targets, chosen: Tensor, other: Images, other_targets: Targets
+) -> tuple[Images, Targets]:
+    """Blend each of the (B,) chosen images with its partner, half and half."""
     pixels = images.pixels.lerp(other.pixels, 0.5 * chosen.view(-1, 1, 1, 1).to(images.pixels.dtype))
     sizes = images.sizes.maximum(other.sizes * chosen[:, None])
-    return Images(pixels, sizes), joined(targets, following(targets, 1), chosen)
+    return Images(pixels, sizes), joined(targets, other_targets, chosen)
 
 
 def mosaic(images: Images, targets: Targets, chosen: Tensor) -> tuple[Images, Targets]:
@@ -79,13 +84,47 @@ def mosaic(images: Images, targets: Targets, chosen: Tensor) -> tuple[Images, Ta
     return Images(pixels.where(chosen.view(-1, 1, 1, 1), images.pixels), sizes), mixed
 
 
-def mix(images: Images, targets: Targets, mosaics: float, mixups: float) -> tuple[Images, Targets]:
-    """Mosaic and then Mixup, each with its chance for every image."""
-    for change, chance in ((mosaic, mosaics), (mixup, mixups)):
-        if chance:
-            chosen = torch.rand(len(images), device=images.pixels.device) < chance
-            images, targets = change(images, targets, chosen)
+def partners_for(mosaics: float, mixups: float) -> int:
+    """How many of the images that follow one may be mixed into it."""
+    return (TILES - 1) * bool(mosaics) + bool(mixups)
+
+
+def mix(
+    images: Images, targets: Targets, mosaics: float, mixups: float, seeds: Sequence[int] = ()
+) -> tuple[Images, Targets]:
+    """Mosaic and then Mixup, each with its chance for every image. None shows an image twice.
+
+    With `seeds`, an image's luck is its own, whatever else is in the batch.
+    """
+    count, device = len(images), images.pixels.device
+
+    def draw(chance: float, turn: int) -> Tensor:
+        if not seeds:
+            return torch.rand(count, device=device) < chance
+        return torch.tensor([np.random.default_rng([seed, turn]).random() < chance for seed in seeds]).to(
+            device
+        )
+
+    plain, tiled = (images, targets), None
+    if mosaics and count >= TILES:
+        images, targets = mosaic(images, targets, tiled := draw(mosaics, 1))
+    if mixups and count > 1:
+        chosen, places = draw(mixups, 2), min(partners_for(mosaics, mixups), count - 1)
+        if tiled is not None and places < TILES:  # the partner is one of the tiles
+            chosen &= ~tiled
+        images, targets = mixup(
+            images, targets, chosen, following(plain[0], places), following(plain[1], places)
+        )
     return images, replace(targets, boxes=targets.boxes.compact())
+
+
+def mix_views(
+    views: Views, images: Images, targets: Targets, mosaics: float, mixups: float
+) -> tuple[Images, Targets]:
+    """Mix one view of some images, and drop the partners. So a part of a batch is as it is in the whole."""
+    images, targets = mix(images, targets, mosaics, mixups, views.seeds)
+    own = slice(len(images) - views.partners)
+    return (images[own], targets[own]) if views.partners else (images, targets)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a method is: a function from a training step to losses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,6 +12,7 @@ from fewbox.config import Settings
 from fewbox.config.common import PseudoSettings
 from fewbox.config.layers import Layer
 from fewbox.core.batches import Images, Targets
+from fewbox.loading.mixing import partners_for
 from fewbox.loading.views import Views
 from fewbox.models.base import Detector, Losses
 from fewbox.models.suppression import Candidates
@@ -35,6 +36,11 @@ class Step:
         """Have the ratio `total / count` shown and recorded. Like losses, log it on every step."""
         self.logged[name] = (total.detach(), count.detach())
 
+    def with_partners(self, source: str, mosaics: float, mixups: float) -> "Step":
+        """With the images of other parts of the batch that `mix_views` needs."""
+        views = self.views[source].with_partners(partners_for(mosaics, mixups))
+        return replace(self, views=self.views | {source: views})
+
     def student_losses(self, images: Images, targets: Targets) -> Losses:
         """The student's losses on some images."""
         return self.student.losses(self.student.match(self.student(images), targets))
@@ -57,6 +63,7 @@ class Method:
     reads: str = ""  # which of the settings that only some methods read, separated by spaces
     needs: type = Detector  # a protocol that the detector must follow
     defaults: Layer = field(default_factory=dict)  # settings that suit it on short runs
+    by_detector: dict[str, Layer] = field(default_factory=dict)  # more of them, for some detectors
 
 
 def weigh(losses: Losses, classes: float, boxes: float, name: str = "") -> Losses:

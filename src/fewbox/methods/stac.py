@@ -19,6 +19,6 @@ def self_training(step: Step) -> Losses:
 
 STAC = Method(
     self_training,
-    reads=f"{TEACHER_SETTINGS} pseudo.box_weight pseudo.box_loss=none",
+    reads=f"{TEACHER_SETTINGS} pseudo.select_by pseudo.box_weight pseudo.box_loss=none",
     defaults={"pseudo": {"box_weight": 1.0}},
 )

@@ -3,14 +3,14 @@
 B is the number of images, and M of boxes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from fewbox.config.two_stage import StrongWeakSettings
-from fewbox.core.batches import BoxBatch
-from fewbox.core.geometry import iou, take
-from fewbox.loading.mixing import mix
+from fewbox.core.batches import BoxBatch, Images, Targets
+from fewbox.core.geometry import iou, planar, take
+from fewbox.loading.mixing import mix_views
 from fewbox.methods.base import Method, Step, weighted_total
 from fewbox.methods.supervised import labeled_inputs, with_tags
 from fewbox.methods.teacher import (
@@ -19,11 +19,17 @@ from fewbox.methods.teacher import (
     fully_trusted,
     most_boxes,
     pseudo_targets,
+    recent_histogram,
+    student_view,
     thresholds,
 )
 from fewbox.models.base import Losses
 from fewbox.models.protocols import HasTwoHeads, HeadMasks
-from fewbox.models.suppression import gather, nms_indices
+from fewbox.models.suppression import Candidates, gather, nms_indices
+from fewbox.pseudo_labels.thresholds import count_matched
+
+NEIGHBOUR_IOU = 0.5  # a proposal that overlaps a box by this much is on the same object
+AGREED_SHARE = 0.75  # of the confident boxes, that a fitted ε lets through
 
 
 @dataclass(frozen=True)
@@ -42,10 +48,9 @@ class GradedBoxes(BoxBatch):
         return self.is_target & ~self.clean
 
 
-def grade(found: BoxBatch, quality: Tensor, threshold: Tensor, settings: StrongWeakSettings) -> GradedBoxes:
-    """The paper's table, from the (B, M) q and τ. The boxes that it drops come back as ignored."""
-    confident, agreed = found.scores >= threshold, quality >= settings.agreement
-    dropped = ~confident & ~(agreed & (found.scores >= settings.floor))
+def grade(found: BoxBatch, confident: Tensor, agreed: Tensor, floor: float) -> GradedBoxes:
+    """The paper's table, from its two (B, M) tests. The boxes that it drops come back as ignored."""
+    dropped = ~confident & ~(agreed & (found.scores >= floor))
     return GradedBoxes(found.boxes, found.labels, found.scores, dropped, found.uncertainty, confident, agreed)
 
 
@@ -55,39 +60,82 @@ def head_masks(boxes: GradedBoxes, settings: StrongWeakSettings) -> HeadMasks:
     return HeadMasks(boxes.clean, weak_class=boxes.is_target, weak_box=boxes.is_target)
 
 
-def teacher_grades(step: Step) -> GradedBoxes:
-    """The strong head's boxes after NMS. q is the IoU with the weak head's box for the same proposal."""
+def neighbour_agreement(boxes: Tensor, proposals: Tensor, weak: Candidates) -> Tensor:
+    """(B, M) the mean IoU of each box with the weak head's boxes for the (B, R, 4) proposals on its object.
+
+    Two heads that learnt the same boxes make the same mistake on one proposal. From others they do not.
+    """
+    near = iou(boxes[:, :, None], planar(proposals)[:, None]) >= NEIGHBOUR_IOU
+    overlaps = iou(boxes[:, :, None], planar(weak.boxes)[:, None])
+    return (overlaps * near).sum(-1) / near.sum(-1).clamp(min=1)
+
+
+def teacher_boxes_and_quality(step: Step) -> tuple[BoxBatch, Tensor]:
+    """The strong head's boxes after NMS, and their (B, M) q."""
     teacher, views, settings = step.teacher, step.views["unlabeled"], step.settings
     assert isinstance(teacher, HasTwoHeads)
-    strong, weak = teacher.both_heads(teacher(views.weak))
+    proposals, strong, weak = teacher.both_heads(teacher(views.weak))
     rows, labels = nms_indices(strong, LEAST_SCORE, settings.network.nms_iou, most_boxes(settings))
     found = gather(strong, rows, labels).where(views.readable[:, None])
+    if settings.strong_weak.compare == "proposal" or weak is strong:
+        return found, iou(found.boxes, take(weak.boxes, rows))
+    return found, neighbour_agreement(found.boxes, proposals, weak)
+
+
+def least_agreement(step: Step, confident: BoxBatch, quality: Tensor) -> Tensor | float:
+    """ε, as given or fitted to the recent confident boxes."""
+    if (given := step.settings.strong_weak.agreement) is not None:
+        return given
+    if step.settings.faster_rcnn.heads == 1:
+        return 0
+    histogram = recent_histogram(step, replace(confident, scores=quality), "agreement").sum(0, keepdim=True)
+    return count_matched(histogram, AGREED_SHARE * histogram.sum(1))
+
+
+def teacher_grades(step: Step, found: BoxBatch, quality: Tensor) -> GradedBoxes:
     sure, lowest = thresholds(step, found)
-    boxes = grade(found, iou(found.boxes, take(weak.boxes, rows)), sure, settings.strong_weak)
+    confident = found.scores >= sure
+    agreed = quality >= least_agreement(step, found.where(confident), quality)
+    boxes = grade(found, confident, agreed, step.settings.strong_weak.floor)
     counts = {"clean": boxes.clean, "dirty": boxes.dirty, "dropped": boxes.present & boxes.ignored}
     for name, counted in counts.items():
-        step.log(f"{name}_boxes", counted.sum(), views.readable.sum())
+        step.log(f"{name}_boxes", counted.sum(), step.views["unlabeled"].readable.sum())
     return boxes.where(boxes.is_target | (boxes.scores > lowest))
+
+
+def mixed_labeled_inputs(step: Step) -> tuple[Images, Targets]:
+    own = step.settings.strong_weak
+    if not own.mix_labeled:
+        return labeled_inputs(step.views["labeled"])
+    views = step.with_partners("labeled", own.mosaic, own.mixup).views["labeled"]
+    (images, targets), count = labeled_inputs(views), len(views.seeds)
+    each_view = (slice(start, start + count) for start in range(0, len(images), count))
+    mixed = (mix_views(views, images[at], targets[at], own.mosaic, own.mixup) for at in each_view)
+    (images, *more_images), (targets, *more_targets) = zip(*mixed, strict=True)
+    return images.cat(*more_images), targets.cat(*more_targets)
 
 
 def mutual_learning(step: Step) -> Losses:
     student, own = step.student, step.settings.strong_weak
     assert isinstance(student, HasTwoHeads)
-    labeled = step.student_losses(*mix(*labeled_inputs(step.views["labeled"]), own.mosaic, own.mixup))
-    targets = fully_trusted(pseudo_targets(step, teacher_grades(step)))
-    images, targets = mix(step.views["unlabeled"].strong, targets, own.mosaic, own.mixup)
+    step = step.with_partners("unlabeled", own.mosaic, own.mixup)
+    targets = fully_trusted(pseudo_targets(step, teacher_grades(step, *teacher_boxes_and_quality(step))))
+    images, targets = student_view(step, targets, own.mosaic, own.mixup)
     assert isinstance(targets.boxes, GradedBoxes)
-    unlabeled = student.losses(student.match_heads(student(images), targets, head_masks(targets.boxes, own)))
-    return weighted_total(with_tags(step, labeled), unlabeled, step.settings.pseudo)
+    labeled_images, truth = mixed_labeled_inputs(step)
+    labeled_outputs, outputs = step.student_outputs(labeled_images, images)
+    labeled = with_tags(step, student.losses(student.match(labeled_outputs, truth)))
+    unlabeled = student.losses(student.match_heads(outputs, targets, head_masks(targets.boxes, own)))
+    return weighted_total(labeled, unlabeled, step.settings.pseudo)
 
 
 STRONG_WEAK = Method(
     mutual_learning,
-    reads=f"{TEACHER_SETTINGS} pseudo.box_weight pseudo.box_loss=none strong_weak",
+    reads=f"{TEACHER_SETTINGS} pseudo.box_weight pseudo.box_loss=none pseudo.mask strong_weak",
     needs=HasTwoHeads,
     defaults={
         "faster_rcnn": {"heads": 2, "cbam": True},
-        "augment": {"mosaic": 0.0},  # the method makes its own, after labelling
-        "pseudo": {"box_weight": 1.0},
+        "pseudo": {"class_weight": 2.0, "box_weight": 1.0, "total": "sum", "mask": 0.5},
+        "strong_weak": {"agreement": None, "compare": "neighbours", "mixup": 0.5, "mix_labeled": False},
     },
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 from fewbox.core.batches import Images, Targets
 from fewbox.loading.views import Views
-from fewbox.methods.base import Method, Step
+from fewbox.methods.base import Method, Step, weigh
 from fewbox.methods.tags import tag_losses
 from fewbox.models.base import Losses
 from fewbox.models.classifier import Classifier
@@ -36,12 +36,19 @@ def supervised_beside(step: Step, other: Images) -> tuple[Losses, Any]:
 
 
 def with_tags(step: Step, losses: Losses) -> Losses:
-    return losses | tag_losses(step) if "tagged" in step.views else losses
+    if "tagged" not in step.views:
+        return losses
+    settings, tags = step.settings, tag_losses(step)
+    if settings.tag_average == "apart":
+        return losses | tags
+    boxed = settings.batch / (settings.batch + settings.tagged_batch)
+    return weigh(losses, boxed, boxed) | weigh(tags, 1 - boxed, 1 - boxed)
 
 
 SUPERVISED = Method(supervised_losses, reads="augment.cached_poses")
 CLASSIFICATION = Method(
     supervised_losses,
+    reads="high_resolution",
     needs=Classifier,
     defaults={
         "batch": 16,

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fewbox.config import Settings
-from fewbox.core.batches import BoxBatch, Targets
+from fewbox.core.batches import BoxBatch, Images, Targets
+from fewbox.loading.mixing import mask, mix_views
 from fewbox.methods.base import Step
 from fewbox.models.suppression import Candidates, suppress
 from fewbox.pseudo_labels.thresholds import count_matched, score_histogram
@@ -33,7 +34,7 @@ def teacher_boxes(step: Step, candidates: Candidates) -> BoxBatch:
     return found.where(step.views["unlabeled"].readable[:, None])
 
 
-def recent_scores(step: Step, found: BoxBatch, name: str) -> Tensor:
+def recent_histogram(step: Step, found: BoxBatch, name: str) -> Tensor:
     """(K, bins) the teacher's boxes per image over the recent steps, this one included."""
     counts = score_histogram(found.labels, found.scores, len(step.boxes_per_image))
     images = step.views["unlabeled"].readable.sum().expand(len(counts), 1)
@@ -47,7 +48,7 @@ def thresholds(step: Step, found: BoxBatch, name: str = "scores") -> tuple[Tenso
     """Two (B, M) scores: over the first a box is taught, and over the second it is at least ignored."""
     pseudo = step.settings.pseudo
     if pseudo.threshold is None:
-        histogram = recent_scores(step, found, name)
+        histogram = recent_histogram(step, found, name)
         sure = count_matched(histogram, KEPT_RATE * step.boxes_per_image).clamp(min=LEAST_FITTED_THRESHOLD)
         unsure = count_matched(histogram, UNSURE_RATE * step.boxes_per_image)
     else:
@@ -85,3 +86,10 @@ def pseudo_label(step: Step, candidates: Candidates) -> Targets:
     if step.settings.pseudo.select_by == "class-score":
         candidates = candidates.ranked_by(candidates.class_scores)
     return pseudo_targets(step, choose(step, teacher_boxes(step, candidates)))
+
+
+def student_view(step: Step, targets: Targets, mosaics: float, mixups: float) -> tuple[Images, Targets]:
+    """The strong view of the unlabeled images, masked and mixed once the teacher has labelled them."""
+    views, most = step.views["unlabeled"], step.settings.pseudo.mask
+    masked = mask(views.strong, targets, most, views.stride) if most else (views.strong, targets)
+    return mix_views(views, *masked, mosaics, mixups)

@@ -15,4 +15,8 @@ def mutual_learning(step: Step) -> Losses:
     return weighted_total(labeled, step.student.losses(step.student.match(outputs, targets)), pseudo)
 
 
-UNBIASED_TEACHER = Method(mutual_learning, reads=f"{TEACHER_SETTINGS} pseudo.select_by pseudo.box_loss=none")
+UNBIASED_TEACHER = Method(
+    mutual_learning,
+    reads=f"{TEACHER_SETTINGS} pseudo.select_by pseudo.box_loss=none",
+    by_detector={"faster-rcnn": {"faster_rcnn": {"focal_gamma": 1.5}, "pseudo": {"total": "sum"}}},
+)

@@ -5,9 +5,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from fewbox.config.common import PseudoSettings
+from fewbox.core.batches import Targets
+from fewbox.loading.mixing import mix_views
 from fewbox.methods.base import Method, Step, weigh, weighted_total
 from fewbox.methods.supervised import supervised_beside
-from fewbox.methods.teacher import TEACHER_SETTINGS, choose, pseudo_label, teacher_boxes
+from fewbox.methods.teacher import TEACHER_SETTINGS, choose, pseudo_label, student_view, teacher_boxes
 from fewbox.models.base import Edges, HasUncertainEdges, Loss, Losses
 from fewbox.models.suppression import Candidates
 
@@ -22,12 +24,20 @@ def paper_gate(teacher: Tensor, student: Tensor, margin: float, sure: float) -> 
     return (teacher + margin <= student) & (student > sure)
 
 
+def relative_gate(teacher: Tensor, student: Tensor, margin: float, sure: float) -> Tensor:
+    """The teacher is surer than the student by a share, which holds however large the errors still are."""
+    return teacher < (1 - margin) * student
+
+
+GATES = {"teacher-sure": teacher_sure_gate, "paper": paper_gate, "relative": relative_gate}
+
+
 def learnt_edges(edges: Edges, pseudo: PseudoSettings) -> Tensor:
     """(B, P, 4) the edges of pseudo-labels that the student learns."""
     matched = edges.matched[..., None].expand_as(edges.target)
     if pseudo.box_loss == "confidence":
         return matched
-    gate = paper_gate if pseudo.gate == "paper" else teacher_sure_gate
+    gate = GATES[pseudo.gate]
     return matched & gate(edges.target_uncertainty, edges.uncertainty.detach(), pseudo.margin, pseudo.sure)
 
 
@@ -42,19 +52,28 @@ def edge_scores(candidates: Candidates) -> Tensor:
     return (candidates.class_scores * (1 - candidates.uncertainty).mean(-1, keepdim=True)).sqrt()
 
 
+def edge_set(step: Step, candidates: Candidates, targets: Targets) -> Targets:
+    """The second set of pseudo-labels, from which only edges are learnt."""
+    found = teacher_boxes(step, candidates.ranked_by(edge_scores(candidates)))
+    return replace(targets, boxes=choose(step, found, "edge_scores"))
+
+
 def mutual_learning(step: Step) -> Losses:
-    pseudo, student, views = step.settings.pseudo, step.student, step.views["unlabeled"]
+    pseudo, student = step.settings.pseudo, step.student
     assert isinstance(student, HasUncertainEdges)
+    step = step.with_partners("unlabeled", 0, pseudo.mixup)
+    views = step.views["unlabeled"]
     candidates = step.teacher_candidates(views.weak)
     targets = pseudo_label(step, candidates)
-    labeled, outputs = supervised_beside(step, views.strong)
-    matches = student.match(outputs, targets)
+    images, taught = student_view(step, targets, 0, pseudo.mixup)
+    labeled, outputs = supervised_beside(step, images)
+    matches = student.match(outputs, taught)
     unlabeled = weigh(student.losses(matches), classes=1, boxes=0)
 
     if pseudo.box_loss != "none":
         if pseudo.edge_set:
-            found = teacher_boxes(step, candidates.ranked_by(edge_scores(candidates)))
-            matches = student.match(outputs, replace(targets, boxes=choose(step, found, "edge_scores")))
+            _, taught = mix_views(views, views.weak, edge_set(step, candidates, targets), 0, pseudo.mixup)
+            matches = student.match(outputs, taught)
         edges = student.edges(matches)
         learnt = learnt_edges(edges, pseudo)
         step.log("gate_share", learnt.sum(), 4 * edges.matched.sum())
@@ -65,6 +84,10 @@ def mutual_learning(step: Step) -> Losses:
 UNBIASED_TEACHER_V2 = Method(
     mutual_learning,
     reads=f"{TEACHER_SETTINGS} pseudo.select_by pseudo.box_weight pseudo.box_loss pseudo.gate pseudo.margin "
-    "pseudo.sure pseudo.edge_set",
+    "pseudo.sure pseudo.edge_set pseudo.mask pseudo.mixup",
     needs=HasUncertainEdges,
+    defaults={
+        "pseudo": {"class_weight": 2.0, "box_weight": 1.0, "gate": "relative", "mask": 0.5, "mixup": 0.5}
+    },
+    by_detector={"faster-rcnn": {"faster_rcnn": {"focal_gamma": 1.5}, "pseudo": {"total": "sum"}}},
 )

@@ -53,8 +53,8 @@ class HeadMasks:
 class HasTwoHeads(Protocol):
     """A detector with a strong and a weak head on the same regions."""
 
-    def both_heads(self, outputs: Any) -> tuple[Candidates, Candidates]:
-        """The strong and the weak head's predictions, row by row for the same regions."""
+    def both_heads(self, outputs: Any) -> tuple[Tensor, Candidates, Candidates]:
+        """(B, P, 4) regions, and row by row the strong and the weak head's predictions for them."""
 
     def match_heads(self, outputs: Any, targets: Targets, head_masks: HeadMasks) -> Any:
         """As `Detector.match`."""

@@ -38,7 +38,8 @@ METHODS: dict[str, tuple[Callable[[Run, Method], Model], Method]] = {
     "soft-teacher": (papers.teacher_student, SOFT_TEACHER),
     "pretrain": (papers.pretrain, CLASSIFICATION),
 }
-METHOD_SETTINGS = ("pseudo.", "strong_weak.", "augment.cached_poses")  # only some methods read these
+# Only some methods read these.
+METHOD_SETTINGS = ("pseudo.", "strong_weak.", "augment.cached_poses", "high_resolution")
 
 
 def run_job(job: Job, typed: Layer, stored: Layer) -> Outcome:

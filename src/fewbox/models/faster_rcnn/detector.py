@@ -30,7 +30,7 @@ from fewbox.models.faster_rcnn.proposals import AnchorMatches, Rpn, RpnOutputs, 
 from fewbox.models.losses import npll
 from fewbox.models.protocols import HeadMasks, RegionPredictions
 from fewbox.models.pyramid import FeaturePyramid
-from fewbox.models.regions.coding import apply_edge_deltas, edge_deltas
+from fewbox.models.regions.coding import EDGE_UNITS, apply_edge_deltas, edge_deltas
 from fewbox.models.regions.pooling import FlatPyramid, level_for, roi_align
 from fewbox.models.regions.sampling import REGIONS_PER_OBJECT, assign, regions_for, sample_balanced
 from fewbox.models.suppression import LIKELY, PREDICTIONS_PER_OBJECT, Candidates, read_size
@@ -160,7 +160,8 @@ class FasterRcnn(Detector[RcnnOutputs, RcnnMatches]):
             assert edges.count is not None
             quality = iou(apply_edge_deltas(matches.regions, edges.predicted), head.boxes.boxes).clamp(0, 1)
             distance = (edges.predicted - edges.target).abs().sum(-1)
-            likelihood = npll(edges.predicted, edges.target, edges.uncertainty, quality)
+            unit = EDGE_UNITS * self.settings.uncertainty_unit  # of δ, in deltas
+            likelihood = npll(edges.predicted / unit, edges.target / unit, edges.uncertainty, quality)
             losses |= {
                 f"class{suffix}": self.class_loss(matches, head),
                 f"box{suffix}": Loss((distance * edges.matched).sum(), edges.count),
@@ -219,11 +220,11 @@ class FasterRcnn(Detector[RcnnOutputs, RcnnMatches]):
     def candidates(self, outputs: RcnnOutputs) -> Candidates:
         return self.decode(*self.predict_all(outputs))
 
-    def both_heads(self, outputs: RcnnOutputs) -> tuple[Candidates, Candidates]:
+    def both_heads(self, outputs: RcnnOutputs) -> tuple[Tensor, Candidates, Candidates]:
         """A single head is both."""
         pooled = self.pool(outputs, outputs.proposals)
         found = [self.decode(outputs.proposals, head(pooled, self.classes)) for head in self.heads]
-        return found[0], found[-1]
+        return outputs.proposals, found[0], found[-1]
 
     def reference_boxes(self, outputs: RcnnOutputs) -> Tensor:
         return outputs.proposals

@@ -51,7 +51,7 @@ class HeadOutputs(Batched):
     object_logits: Tensor  # (B, R) any class against the background
     class_logits: Tensor  # (B, R, C)
     deltas: Tensor  # (B, R, 4) of the edges, the same for all classes
-    uncertainty: Tensor  # (B, R, 4) δ, in the units of the deltas
+    uncertainty: Tensor  # (B, R, 4) δ, in `uncertainty_unit`s
 
 
 class BoxHead(TwoLayerHead):

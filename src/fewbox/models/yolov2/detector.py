@@ -125,14 +125,16 @@ class YoloV2(Detector[YoloOutputs, YoloMatches]):
         return YoloMatches(outputs, boxes, targets.trust(boxes) * quality, background)
 
     def known_absent(self, logits: Tensor, negatives: Tensor) -> Tensor:
-        """(B, P) the chance that what a predictor sees is of a class that the labellers looked for.
+        """(B, P) the weight of background: 1, less the chance of the likeliest class that nobody looked for.
 
-        All classes share one objectness, so it may fall only as far as that goes.
+        All classes share one objectness. The chances are not summed: on background they are spread over
+        all classes, of which a large tree has few with boxes.
         """
-        chances, negatives = self.classes.log_probabilities(logits).exp(), negatives[:, None]
-        # In a tree a dog's kinds add to the sum, though they are known to be absent where dogs are.
-        known = torch.maximum(1 - (chances * ~negatives).sum(-1), (chances * negatives).amax(-1))
-        return known * negatives.any(-1)
+        known = negatives.any(-1, keepdim=True).float()
+        if not self.settings.spare_undeclared:
+            return known
+        chances = self.classes.log_probabilities(logits).exp()
+        return known * (1 - (chances * self.classes.unrelated(negatives)[:, None]).amax(-1))
 
     def losses(self, matches: YoloMatches) -> Losses:
         """The region loss: summed over each image, and averaged over the images."""

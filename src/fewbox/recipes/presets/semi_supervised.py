@@ -32,6 +32,7 @@ def resnet50_recipe() -> Layer:
             "warmup_steps": 100,  # without any, a short run at this rate diverges
             "decay": "steps",
             "clip": 0.0,
+            "ema_ramp": 0.0,
         },
         "augment": {
             "scale": (0.5, 1.5),
@@ -42,7 +43,7 @@ def resnet50_recipe() -> Layer:
             "erase": 1.0,
             "labeled_views": "both",
         },
-        "pseudo": {"ignore_unsure": False, "total": "sum"},
+        "pseudo": {"ignore_unsure": False, "total": "sum", "gate": "teacher-sure", "mask": 0.0, "mixup": 0.0},
     }
 
 
@@ -83,6 +84,7 @@ FASTER_RCNN = {
         "region_cells": 14.0,
         "hidden": 1024,
         "focal_gamma": 0.0,
+        "uncertainty_unit": 0.1,
         "npll_weight": 0.0,
     },
 }
@@ -115,7 +117,14 @@ def strong_weak() -> Layer:
         "optimizer": {"lr": 0.02},
         "augment": {"scale": (1.0, 1.0), "labeled_views": "strong"},
         "pseudo": {"threshold": 0.7, "box_weight": 1.0, "total": "average"},
-        "strong_weak": {"agreement": 0.6, "floor": 0.5, "mixup": 0.5, "mosaic": 0.5},
+        "strong_weak": {
+            "agreement": 0.6,
+            "compare": "proposal",
+            "floor": 0.5,
+            "mixup": 0.5,
+            "mosaic": 0.5,
+            "mix_labeled": True,
+        },
     }
     return merge(resnet50_recipe(), FASTER_RCNN, phases(2000, 0.9999, 1.0), own)
 
@@ -155,7 +164,7 @@ def soft_teacher() -> Layer:
     own = {
         "method": "soft-teacher",
         "unlabeled_batch": 32,
-        "optimizer": {"drops": (120_000 / PAPER_STEPS, 160_000 / PAPER_STEPS)},
+        "optimizer": {"drops": (120_000 / PAPER_STEPS, 160_000 / PAPER_STEPS), "ema_ramp": 1.0},
         "augment": {"labeled_views": "weak"},
         "pseudo": {"threshold": 0.9, "box_weight": 4.0},
     }
@@ -163,8 +172,12 @@ def soft_teacher() -> Layer:
 
 
 def on_fcos(recipe: Callable[[], Layer]) -> Layer:
-    """A baseline with FCOS's threshold, since its sigmoid scores seldom reach those of a softmax."""
-    return merge(recipe(), FCOS, {"pseudo": {"threshold": 0.5, "total": "average"}})
+    """A baseline on FCOS as it was before Unbiased Teacher v2: with centre sampling and the box score.
+
+    The threshold is FCOS's, since its sigmoid scores seldom reach those of a softmax.
+    """
+    pseudo = {"threshold": 0.5, "total": "average", "select_by": "box-score"}
+    return merge(recipe(), FCOS, {"fcos": {"assignment": "center"}, "pseudo": pseudo})
 
 
 def variant(recipe: Callable[[], Layer], changes: Layer) -> Layer:

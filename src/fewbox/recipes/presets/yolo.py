@@ -28,6 +28,7 @@ def darknet_recipe(steps: int, drops: tuple[int, int], image_size: int) -> Layer
             "norm": "batch",
             "objectness": "squared",
             "helper_iou": 1.0,
+            "spare_undeclared": False,
             "coord_scale": 1.0,
             "object_scale": 5.0,
             "prior_warmup": PRIOR_WARMUP_IMAGES / BATCH / steps,
@@ -65,6 +66,8 @@ def yolo9000() -> Layer:
     own = {
         "batch": 13,
         "tagged_batch": BATCH - 13,
+        "tag_weight": 1.0,
+        "tag_average": "together",
         "yolov2": {"head": "linear", "priors": (24.92, 36.5, 96.17, 138.01, 295.27, 307.83)},
         "augment": {"stretch": 0.2},
     }
