@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from fewbox.predictors.ensemble import Ensemble as Ensemble
     from fewbox.predictors.model import Model as Model
     from fewbox.predictors.tiles import Tiles as Tiles
+    from fewbox.runs.record import Update as Update
 
 # Each name is imported on first use, so that work which needs no torch starts at once.
 _MODULES = {
@@ -38,6 +39,7 @@ _MODULES = {
     "Run": "api.training",
     "TTA": "predictors.ensemble",
     "Tiles": "predictors.tiles",
+    "Update": "runs.record",
     "anchors": "api.yolo",
     "check": "api.data",
     "convert": "api.data",

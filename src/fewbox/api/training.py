@@ -5,7 +5,7 @@ import logging
 import shlex
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from fewbox.recipes.presets import PRESETS
 from fewbox.runs.config_file import checked, read_config, write_config
 from fewbox.runs.folder import RunFolder, launcher
 from fewbox.runs.job import Job, open_job
+from fewbox.runs.record import Callback
 from fewbox.runs.signals import stop_requests
 
 if TYPE_CHECKING:
@@ -45,12 +46,14 @@ def train(
     preset: str | None = None,
     config: PathLike | None = None,
     overwrite: bool = False,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Run:
     """Train a detector into the folder `out`, or go on with the run in `resume`.
 
     Each field of `fewbox.config.Settings` is an argument, and each of its groups a dict:
     `train(labeled="labels.json", out="run", time="15m", optimizer={"lr": 5e-4})`.
+    `callback` is called with a `fewbox.Update` as training goes on, and with each score.
     """
     started = time.monotonic()
     show_logs()
@@ -80,7 +83,7 @@ def train(
             ranks.on_writer(lambda: held.enter_context(folder.locked()))
         ranks.on_writer(lambda: folder.note_launchers(launchers))
         typed = (flags, from_file) if stored else (merge(from_file, flags), {})
-        metrics = _run(open_job(folder, started, stop), *typed)
+        metrics = _run(replace(open_job(folder, started, stop), callback=callback), *typed)
     if metrics["stopped"] == stop.cause:
         raise Interrupted(f"Stopped. To go on: fewbox train --resume {shlex.quote(str(folder.path))}")
     if metrics["stopped"]:

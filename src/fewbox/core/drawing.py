@@ -31,14 +31,19 @@ def class_colour(label: int) -> Colour:
 
 
 def draw(
-    image: Image.Image, found: Detections, colours: list[Colour] | None = None, text_share: float = 0.02
+    image: Image.Image,
+    found: Detections,
+    colours: list[Colour] | None = None,
+    text_share: float = 0.02,
+    least_side: int = SMALLEST_DRAWING,
 ) -> Image.Image:
-    """A copy of the image with each box, its class and its score unless that is NaN. A small one is enlarged.
+    """A copy of the image with each box, its track, its class and its score unless that is NaN.
 
+    An image whose longest side is under `least_side` is enlarged.
     `text_share` is the text's height over the longest side. The first boxes get their captions first.
     """
     colours = colours or list(map(class_colour, found.labels))
-    zoom = -(-SMALLEST_DRAWING // max(image.size))
+    zoom = -(-least_side // max(image.size))
     canvas = image.convert("RGB").resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC)
     boxes = (found.boxes * zoom).round().clip(0, np.tile(canvas.size, 2) - 1)
     pen, side = ImageDraw.Draw(canvas), max(canvas.size)
@@ -50,10 +55,12 @@ def draw(
         pen.rectangle((box + rim * np.array([-1, -1, 1, 1])).tolist(), outline="black", width=rim)
         pen.rectangle(box.tolist(), outline=colour, width=line)
     taken = np.zeros((0, 4))
-    for box, name, score, colour in zip(boxes, found.names, found.scores, colours, strict=True):
+    for box, row, colour in zip(boxes, found.rows(), colours, strict=True):
         if area(taken).sum() > CAPTION_SHARE * side**2:
             break
-        text = " ".join(name.split()) + ("" if np.isnan(score) else f" {score:.2f}")
+        name, score, track = row["class"], row["score"], row["track"]
+        text = ("" if track is None else f"#{track} ") + " ".join(name.split())
+        text += "" if np.isnan(score) else f" {score:.2f}"
         font = _font(_font_file(name), text_size)
         size = np.array([font.getlength(text) + 0.5 * text_size, 1.3 * text_size])
         place = _free_place(box, size, canvas.size, taken) if text else None

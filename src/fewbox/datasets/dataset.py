@@ -44,6 +44,7 @@ class Sample:
     window: tuple[int, int, int, int] | None = None  # the part that is meant. Boxes count from its corner
     transform: Transform = Transform()  # noqa: RUF009  # how a model is shown it. Boxes stay as they are
     image: Image.Image | np.ndarray | None = None  # the whole image, if it is in memory and not in a file
+    tracks: np.ndarray | None = None  # (N,) see Detections
 
     @property
     def ignored(self) -> np.ndarray:
@@ -57,7 +58,7 @@ class Sample:
 
     def select(self, keep: np.ndarray) -> "Sample":
         """With only some of its boxes."""
-        names = ("boxes", "labels", "crowd", "difficult", "scores", "areas")
+        names = ("boxes", "labels", "crowd", "difficult", "scores", "areas", "tracks")
         columns = {name: column for name in names if (column := getattr(self, name)) is not None}
         return replace(self, **{name: column[keep] for name, column in columns.items()})
 
@@ -66,7 +67,8 @@ class Sample:
         (width, height), unmarked = found.size, np.zeros(len(found), bool)
         kind = Kind.BOXED if len(found) else Kind.EMPTY
         sample = replace(self, kind=kind, width=width, height=height, crowd=unmarked, difficult=unmarked)
-        return replace(sample, boxes=found.boxes, labels=found.labels, scores=found.scores, areas=None)
+        sample = replace(sample, boxes=found.boxes, labels=found.labels, scores=found.scores)
+        return replace(sample, areas=None, tracks=found.tracks)
 
     def crop(self, window: np.ndarray) -> "Sample":
         """A part of this sample, from whole pixels (left, top, right, bottom). Tags may not hold for it."""

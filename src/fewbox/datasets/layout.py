@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from fewbox.core.boxes import PREDICTION_COLUMNS
 from fewbox.core.errors import InputError
 from fewbox.datasets.conventions import (
     IMAGE_FOLDER,
@@ -31,7 +32,7 @@ from fewbox.datasets.files import (
     stem,
 )
 from fewbox.datasets.folders import list_folder, walk
-from fewbox.datasets.formats import FORMATS, coco, csv, cvat, yolo
+from fewbox.datasets.formats import FORMATS, coco, cvat, yolo
 from fewbox.datasets.formats.listing import Listing
 from fewbox.datasets.formats.unread import NoAnnotations, find_label_file, refuse_by_name
 from fewbox.datasets.yolo_layout import label_files, listed_splits
@@ -164,7 +165,7 @@ def _of_folder(root: Path) -> Layout | None:
 def _originals(files: list[str]) -> list[str]:
     """Without COCO's captions and keypoints, and without predictions and splits saved among the labels."""
     derived = re.compile(
-        f'drawn_by_model|"model_version":"fewbox"|{",".join(csv.PREDICTIONS)}|{coco.SPLIT_MARK}'.encode()
+        f'drawn_by_model|"model_version":"fewbox"|{",".join(PREDICTION_COLUMNS)}|{coco.SPLIT_MARK}'.encode()
     )
     files = [file for file in files if not derived.search(read_head(file))]
     extras = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")

@@ -1,11 +1,14 @@
-"""The frames of a video, each named like an image: `clip.mp4#frame=120`."""
+"""Reading and writing videos. Each frame is named like an image: `clip.mp4#frame=120`."""
 
 import math
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -14,6 +17,8 @@ from fewbox.core.errors import InputError, needs_extra
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 FRAME_MARK = "#frame="
+H264 = {"preset": "ultrafast", "crf": "23"}  # a slower preset would take a large share of `predict`'s time
+BT601 = 6  # FFmpeg's number for the colours that it converts RGB to. Without it, players guess by the size
 
 
 def is_video(path: str) -> bool:
@@ -34,14 +39,46 @@ def seconds(video: str, number: int) -> float:
     """The time of a frame since the first one. NaN if the video cannot be read."""
     try:
         stamps, _, tick = _timeline(video)
-        return (stamps[number] - stamps[0]) * tick
+        return float((stamps[number] - stamps[0]) * tick)
     except (OSError, IndexError, InputError):
         return math.nan
 
 
-def read_frame(video: str, number: int) -> Image.Image:
-    """The upright frame. Raises OSError if it cannot be decoded."""
-    return _decoder(video, os.getpid()).frame(number)
+def usual_seconds(video: str) -> float:
+    """The mean time from one frame to the next; 0 if there is only one."""
+    last = len(_timeline(video)[0]) - 1
+    return seconds(video, last) / max(last, 1)
+
+
+def read_frame(video: str, number: int, again: bool = False) -> Image.Image:
+    """The upright frame. Raises OSError if it cannot be decoded.
+
+    Frames that are read `again` have their own decoder, so as not to send back one that reads ahead.
+    """
+    return _decoder(video, os.getpid(), again).frame(number)
+
+
+@contextmanager
+def writing_video(path: Path, source: str) -> Iterator[Callable[[Image.Image, int], None]]:
+    """Gives a function that adds an image at the time that a frame, given by its number, has in `source`."""
+    av, (stamps, _, tick) = _av(), _timeline(source)
+    rate = Fraction(1 / (usual_seconds(source) or 1)).limit_denominator(1001)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("h264", rate, options=H264, time_base=tick, width=0)
+        stream.codec_context.time_base, stream.codec_context.colorspace, last = tick, BT601, -1
+
+        def add(image: Image.Image, number: int) -> None:
+            nonlocal last
+            if not stream.width:  # H.264 has its colours in blocks of 2×2 pixels
+                stream.width, stream.height = (side + side % 2 for side in image.size)
+            frame = av.VideoFrame.from_image(image).reformat(stream.width, stream.height, "yuv420p")
+            last = max(last + 1, stamps[number] - stamps[0])  # some cameras repeat a stamp
+            frame.pts, frame.time_base = last, tick
+            container.mux(stream.encode(frame))
+
+        yield add
+        if stream.width:
+            container.mux(stream.encode())
 
 
 def _av() -> Any:
@@ -56,14 +93,14 @@ def _open(video: str) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _timeline(video: str) -> tuple[list[int], list[int], float]:
+def _timeline(video: str) -> tuple[list[int], list[int], Fraction]:
     """The frames' time stamps, the key frames' numbers and a stamp's unit in seconds. Nothing is decoded."""
     try:
         with _open(video) as container:
             packets = (each for each in container.demux(video=0) if each.size and not each.is_discard)
             stamps = [(each.dts if each.pts is None else each.pts, each.is_keyframe) for each in packets]
             stamps.sort()
-            tick = float(container.streams.video[0].time_base)
+            tick = Fraction(container.streams.video[0].time_base)
     except (_av().FFmpegError, IndexError, TypeError) as error:
         raise OSError(f"it is not a video that can be read ({error})") from error
     return [stamp for stamp, _ in stamps], [number for number, (_, key) in enumerate(stamps) if key], tick
@@ -122,6 +159,6 @@ class _Decoder:
 
 
 @lru_cache(maxsize=4)
-def _decoder(video: str, process: int) -> _Decoder:
+def _decoder(video: str, process: int, again: bool) -> _Decoder:
     """One per process, as a forked worker must not share its parent's open file."""
     return _Decoder(video)

@@ -7,6 +7,7 @@ import numpy as np
 from fewbox.core.boxes import Detections
 from fewbox.datasets.dataset import Dataset
 from fewbox.evaluation.coco import FALSE_POSITIVE, IOUS, match
+from fewbox.evaluation.curves import THRESHOLDS, Curve, Curves
 from fewbox.evaluation.table import Table, tabulate
 
 DEFAULT_THRESHOLD = 0.5  # with no true positive, the data has nothing to say
@@ -28,10 +29,27 @@ def operating_threshold(truth: Dataset, found: Sequence[Detections]) -> float:
     return float(np.quantile(thresholds, 0.5, weights=weights, method="inverted_cdf"))
 
 
+def measure_curves(truth: Dataset, found: Sequence[Detections]) -> Curves:
+    """At IoU 0.5, for each class that has an object or a detection."""
+    table, curves = tabulate(truth, found), {}
+    (matches,) = match(table, IOUS[:1], len(table.found))
+    for label in np.union1d(table.objects.labels, table.found.labels):
+        own = table.found.labels == label
+        tp, fp = positives(table.found.scores[own], matches[own], THRESHOLDS)
+        objects = int((table.objects.labels == label).sum())
+        curves[table.classes[label]] = Curve(objects=objects, tp=tp.tolist(), fp=fp.tolist())
+    return curves
+
+
+def positives(scores: np.ndarray, matches: np.ndarray, thresholds: np.ndarray) -> list[np.ndarray]:
+    """The true and the false positives at each threshold, from (D,) scores and their matches at one IoU."""
+    kinds = (np.sort(scores[rows]) for rows in (matches >= 0, matches == FALSE_POSITIVE))
+    return [len(own) - np.searchsorted(own, thresholds) for own in kinds]
+
+
 def sweep(table: Table, matches: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
     """Precision, recall and F1 at each threshold, from the (D,) matches at one IoU."""
-    scores = (np.sort(table.found.scores[rows]) for rows in (matches >= 0, matches == FALSE_POSITIVE))
-    tp, fp = (len(own) - np.searchsorted(own, thresholds) for own in scores)
+    tp, fp = positives(table.found.scores, matches, thresholds)
     return rates(tp, fp, len(table.objects) - tp)
 
 

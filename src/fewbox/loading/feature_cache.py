@@ -21,7 +21,8 @@ from fewbox.core.errors import InputError
 from fewbox.core.system_memory import total_bytes
 from fewbox.datasets.dataset import Sample
 from fewbox.datasets.images import UnreadableImage
-from fewbox.loading.reader import ImageReader, Mapper, View, fitted
+from fewbox.loading.decoding import View, fitted
+from fewbox.loading.reader import ImageReader, Mapper
 
 FEATURE_CACHE_BYTES = min(3000 * 2**20, total_bytes() // 3)
 MOST_TRANSFORMS = 8

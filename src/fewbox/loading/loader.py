@@ -16,7 +16,8 @@ from fewbox.core import ranks
 from fewbox.core.batches import BoxBatch, Images, Targets
 from fewbox.core.boxes import clip_to
 from fewbox.datasets.dataset import LEAST_VISIBLE, Kind, Sample
-from fewbox.loading.reader import SIZE_MULTIPLE, ImageReader, Mapper, View, canvas_for, fitted, scaled
+from fewbox.loading.decoding import SIZE_MULTIPLE, View, canvas_for, fitted, scaled
+from fewbox.loading.reader import ImageReader, Mapper
 from fewbox.loading.views import Views
 
 GROUPED_BATCHES = 6  # so many batches at a time are sorted by aspect ratio, to save padding

@@ -23,6 +23,7 @@ class Ensemble(Predictor):
             raise InputError("An ensemble needs one or more predictors, all with the same list of classes.")
         self.members = members
         self.describe_as(members[0])
+        self.curves = None  # fused scores are not a member's
         self.threshold = float(np.mean([member.threshold for member in members]))
         self.trained_on = sorted({key for member in members for key in member.trained_on})
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fewbox.core.batches import PADDING_BYTE, Images
 from fewbox.core.outputs import whole_file
-from fewbox.loading.reader import SIZE_MULTIPLE
+from fewbox.loading.decoding import SIZE_MULTIPLE
 from fewbox.models.base import Detector
 from fewbox.predictors.model import Model
 

@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,15 +21,16 @@ from fewbox.core.hardware import Hardware
 from fewbox.core.stored import model_file, read_facts, read_tensors, write_tensors
 from fewbox.datasets.dataset import Sample
 from fewbox.datasets.images import ValueRange
-from fewbox.loading.reader import ImageReader, View, canvas_for
+from fewbox.evaluation.curves import Curves
+from fewbox.loading.decoding import View, canvas_for
+from fewbox.loading.reader import ImageReader
 from fewbox.models import DETECTORS, create_detector
 from fewbox.models.base import Detector
 from fewbox.models.descent import detect_nodes
-from fewbox.predictors.base import Predictor, Result
+from fewbox.predictors.base import Predictor, Result, known_from
 from fewbox.predictors.folding import folded
 
 CHUNK = 64  # images that are decoded ahead, and sorted into batches by shape
-FACTS = ("threshold", "value_range", "trained_on", "source_size")  # that a model file keeps
 
 
 @dataclass(eq=False)
@@ -44,6 +44,8 @@ class Model(Predictor):
     value_range: ValueRange | None = None
     trained_on: Sequence[str] = ()
     source_size: int | None = None
+    overlaps: Sequence[Sequence[str]] | None = None
+    curves: Curves | None = None
     reader: ImageReader | None = None  # a run's own, with its cache
     folded: Detector | None = None  # a faster copy of the detector
     descend: bool = False  # name each box by the most specific node of the class tree that is sure enough
@@ -51,6 +53,7 @@ class Model(Predictor):
 
     def __post_init__(self) -> None:
         self.classes = self.detector.classes.logit_names if self.descend else self.detector.classes.names
+        self.tree = self.detector.classes.tree
 
     def with_options(self, tile: bool | int = False, descend: bool = False) -> Predictor:
         side = tile if tile is not True else self.source_size or self.settings.image_size
@@ -67,13 +70,14 @@ class Model(Predictor):
             upcoming = None
             while chunk := list(upcoming or each(read, islice(remaining, CHUNK))):
                 upcoming = each(read, islice(remaining, CHUNK)) if ahead else None
-                results = [view for _, view in chunk]
-                for batch in self.batches(results):
+                results, done = [view for _, view in chunk], 0
+                for batch in sorted(self.batches(results)):
+                    yield from results[done : (done := batch[0])]  # all that come before it are ready
                     own, views = zip(*(chunk[at] for at in batch), strict=True)
                     found = self.run(reader.stack(views), own, views, threshold)
                     for at, detections in zip(batch, found, strict=True):
                         results[at] = detections
-                yield from results
+                yield from results[done:]
 
     def batches(self, views: Sequence[Any]) -> Iterator[list[int]]:
         """Only images of one padded shape share a batch, so that none changes another's result."""
@@ -102,8 +106,7 @@ class Model(Predictor):
         boxes, scores, labels = (tensor.cpu().numpy() for tensor in (batch.boxes, batch.scores, batch.labels))
         results = []
         for at, (sample, view) in enumerate(zip(samples, views, strict=True)):
-            scaled = boxes[at] * np.tile(np.divide(view.source_size, view.size), 2)
-            upright = sample.transform.flip(scaled, view.source_size)
+            upright = view.to_source(boxes[at], sample.transform)
             found = Detections(upright, scores[at], labels[at], self.classes, view.source_size, features[at])
             results.append(found[found.labels >= 0])
         return results
@@ -131,14 +134,14 @@ class Model(Predictor):
             if name not in frozen
         }
 
-    def save(self, path: Path) -> None:
+    def facts(self) -> dict[str, Any]:
         values, group = asdict(self.settings), DETECTORS[self.settings.detector].settings_group
         kept = {name: values[name] for name in ("detector", "backbone", "image_size", "network", group)}
         kept["network"]["weights"] = "random"  # the file holds them all
-        facts = {"settings": kept, "classes": self.detector.classes.names, "tree": self.detector.classes.tree}
-        write_tensors(
-            path, "model", self.detector.state_dict(), facts | {key: getattr(self, key) for key in FACTS}
-        )
+        return super().facts() | {"settings": kept, "classes": self.detector.classes.names}
+
+    def save(self, path: Path) -> None:
+        write_tensors(path, "model", self.detector.state_dict(), self.facts())
 
     @classmethod
     def load(cls, path: Path, hardware: Hardware) -> "Model":
@@ -148,7 +151,7 @@ class Model(Predictor):
             with hardware.own_generators():
                 detector = create_detector(settings, facts["classes"], facts["tree"])
             detector.load_state_dict(read_tensors(path))
-            known = {key: facts[key] for key in FACTS}
+            known = known_from(facts)
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is damaged: its weights and its description do not agree.") from error
         detector = hardware.place(detector).eval().requires_grad_(False)

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torchvision.ops import batched_nms
 
 from fewbox.core.boxes import Detections
 from fewbox.core.errors import InputError
@@ -74,7 +72,5 @@ def join(parts: Sequence[Detections], windows: np.ndarray) -> Detections:
         own = ((middle[:2] <= centres) & (centres <= middle[2:])).all(1)
         rows.append((boxes[own], found.scores[own], found.labels[own]))
     boxes, scores, labels = map(np.concatenate, zip(*rows, strict=True))
-    kept = batched_nms(
-        torch.tensor(boxes), torch.tensor(scores).double(), torch.tensor(labels), SAME_OBJECT_IOU
-    )
-    return Detections(boxes, scores, labels, parts[0].classes)[kept.numpy()]
+    every = Detections(boxes, scores, labels, parts[0].classes)
+    return every[np.argsort(-scores, kind="stable")].suppressed(SAME_OBJECT_IOU)

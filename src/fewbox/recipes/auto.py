@@ -36,6 +36,7 @@ def auto(run: Run, method: Method) -> Model:
     run.metrics["kept"] = "labels alone"
     if data.val:
         run.metrics["first_stage"] = run.step("first scores", lambda: scores(run, first))
+        run.progress.tell(run.metrics["first_stage"])
     steps = run.record.stages["labels alone"].steps
     share = AVERAGED_SHARE * min(1, steps * model.settings.batch / len(labeled) / LEARNT_AFTER)
     run.metrics["too_short"] = bool(others and model.settings.augment.crop and steps < LEAST_STEPS_ON_CROPS)

@@ -8,7 +8,7 @@ import numpy as np
 from fewbox.config.layers import Layer, Request
 from fewbox.core import ranks
 from fewbox.datasets.training_data import TrainingData
-from fewbox.loading.reader import SIZE_MULTIPLE
+from fewbox.loading.decoding import SIZE_MULTIPLE
 
 SMALL_BOX_PIXELS = 28
 MOST_ENLARGEMENT, MOST_IMAGE_SIZE = 1.5, 1024  # prediction takes whole images

@@ -19,9 +19,10 @@ from fewbox.core.stored import FORMATS, read_facts
 from fewbox.datasets.dataset import Dataset
 from fewbox.datasets.training_data import TrainingData, spread
 from fewbox.evaluation.scores import score
-from fewbox.evaluation.threshold import operating_threshold
+from fewbox.evaluation.threshold import measure_curves, operating_threshold
 from fewbox.predictors.base import as_sample
 from fewbox.predictors.model import Model
+from fewbox.predictors.overlaps import find_overlaps, one_class_each
 from fewbox.runs.budget import Budget
 from fewbox.runs.config_file import PATH_SETTINGS
 from fewbox.runs.job import REQUEST, Job
@@ -60,7 +61,7 @@ def execute(recipe: Callable[[Run], Model], job: Job) -> Outcome:
 
     with ExitStack() as stack:
         progress = stack.enter_context(
-            showing_progress(budget, folder.tensorboard if settings.tensorboard else None)
+            showing_progress(budget, folder.tensorboard if settings.tensorboard else None, job.callback)
         )
         run = Run(job, budget, progress)
         run.step(REQUEST, lambda: {k: v for k, v in job.request.given.items() if k not in PATH_SETTINGS})
@@ -78,9 +79,10 @@ def conclude(run: Run, model: Model, stopped: str | None) -> Outcome:
     """Score the model and save it. One that trained on the held-out images is judged by the one before it."""
     data, record, settings = run.data, run.record, model.settings
     truth, found = run.predict(replace(run.scorable or model, reader=None), data.val)
-    saved = replace(model, reader=None)
+    saved = replace(model, reader=None, overlaps=find_overlaps([*data.labeled, *data.val], model.classes))
     if truth.samples:
-        saved.threshold = operating_threshold(truth, found)
+        reported = [one_class_each(each, saved.overlaps) for each in found]
+        saved.threshold, saved.curves = operating_threshold(truth, reported), measure_curves(truth, reported)
     ranks.on_writer(lambda: saved.save(run.folder.model))
 
     others = spread(data.unlabeled or [sample.path for sample in data.tagged], TIMED_IMAGES)
@@ -108,6 +110,7 @@ def conclude(run: Run, model: Model, stopped: str | None) -> Outcome:
         ],
         "history": record.history,
     }
+    run.progress.tell(metrics["val"])
     paths = {name: value for name, value in run.request.given.items() if name in PATH_SETTINGS}
     examples = [(sample.path, own) for sample, own in zip(shown.samples, pseudo, strict=True)]
     return Outcome(metrics, truth, found, examples, record.results[REQUEST] | paths)

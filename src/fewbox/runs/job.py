@@ -14,6 +14,7 @@ from fewbox.runs.config_file import read_config
 from fewbox.runs.fingerprint import refuse_changed_data, remembered
 from fewbox.runs.folder import RunFolder
 from fewbox.runs.migration import origin_that_saw_held_out
+from fewbox.runs.record import Callback
 from fewbox.runs.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Job:
     metrics: dict[str, Any]  # empty until the run has ended or was stopped
     started: float  # by `time.monotonic`
     stop: StopRequest
+    callback: Callback | None = None
 
 
 def open_job(folder: RunFolder, started: float, stop: StopRequest) -> Job:

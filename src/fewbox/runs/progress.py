@@ -15,6 +15,7 @@ from fewbox.core import ranks
 from fewbox.core.errors import needs_extra
 from fewbox.core.terminal import console
 from fewbox.runs.budget import Budget
+from fewbox.runs.record import Callback, Update
 from fewbox.training.trainer import Sums
 
 log = logging.getLogger(__name__)
@@ -25,8 +26,11 @@ RECORDED_ONLY = ("loss/", "lr", "student_images", "teacher_images")
 
 
 class Progress:
-    def __init__(self, bar: rich.progress.Progress, board: Any, budget: Budget) -> None:
+    def __init__(
+        self, bar: rich.progress.Progress, board: Any, budget: Budget, callback: Callback | None
+    ) -> None:
         self.bar, self.board, self.budget, self.record = bar, board, budget, budget.record
+        self.callback, self.done = callback if ranks.is_writer() else None, 0.0
         self.task = bar.add_task("starting", total=1)
         self.logged = time.monotonic()
         self.point: int | None = None
@@ -40,7 +44,7 @@ class Progress:
         for name, (total, count) in sums.items():
             before = record.pending.get(name, (0, 0))
             record.pending[name] = before[0] + total, before[1] + count
-        done = (record.steps if budget.in_steps else record.seconds) / max(budget.last, 1)
+        self.done = done = (record.steps if budget.in_steps else record.seconds) / max(budget.last, 1)
         if int(done * HISTORY_POINTS) != self.point:
             self.point = int(done * HISTORY_POINTS)
             self.flush()
@@ -74,10 +78,20 @@ class Progress:
             record.pending = {}
             for name, value in self.values.items() if self.board else ():
                 self.board.add_scalar(name, value, record.steps)
+            self.tell()
+
+    def tell(self, scores: dict[str, Any] | None = None) -> None:
+        """Call the user's callback, perhaps with scores on the held-out images."""
+        if self.callback:
+            record, stage = self.record, next(reversed(self.record.stages), "")
+            values = dict(self.values)
+            self.callback(Update(stage, record.steps, record.seconds, min(self.done, 1), values, scores))
 
 
 @contextmanager
-def showing_progress(budget: Budget, tensorboard: Path | None) -> Iterator[Progress]:
+def showing_progress(
+    budget: Budget, tensorboard: Path | None, callback: Callback | None
+) -> Iterator[Progress]:
     columns = rich.progress.BarColumn(20), rich.progress.TextColumn("{task.description}", markup=False)
     silent = not (console.is_terminal and ranks.is_writer())
     with ExitStack() as stack:
@@ -89,4 +103,4 @@ def showing_progress(budget: Budget, tensorboard: Path | None) -> Iterator[Progr
             with needs_extra("tensorboard"):
                 from torch.utils.tensorboard import SummaryWriter
             board = stack.enter_context(SummaryWriter(tensorboard))
-        yield Progress(bar, board, budget)
+        yield Progress(bar, board, budget, callback)

@@ -1,5 +1,6 @@
 """What a run has done so far, as its checkpoint keeps it. Needs no torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,3 +28,18 @@ class Record:
     step_seconds: list[float] = field(default_factory=list)  # of the last phase's most recent steps
     history: list[dict[str, Any]] = field(default_factory=list)
     pending: dict[str, tuple[float, float]] = field(default_factory=dict)  # sums not yet in the history
+
+
+@dataclass(frozen=True)
+class Update:
+    """What `train` tells its callback."""
+
+    stage: str
+    step: int
+    seconds: float
+    done: float  # the share of the budget, from 0 to 1
+    values: dict[str, float]  # the means of the losses and counts of the latest steps, as in metrics.json
+    scores: dict[str, Any] | None  # as `eval --json`, if the held-out images have just been scored
+
+
+Callback = Callable[[Update], object]

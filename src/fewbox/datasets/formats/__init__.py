@@ -56,7 +56,7 @@ FORMATS = {
         ),
         coco.read,
         coco.write,
-        holds=("classes", "crowd"),
+        holds=("classes", "crowd", "tracks"),
     ),
     "cvat": Format(
         ".xml",
@@ -75,5 +75,5 @@ FORMATS = {
         label_studio.write,
         holds=("unlabeled",),
     ),
-    "csv": Format(".csv", csv.sniff, csv.read, csv.write, holds=("crowd", "difficult")),
+    "csv": Format(".csv", csv.sniff, csv.read, csv.write, holds=("crowd", "difficult", "tracks")),
 }

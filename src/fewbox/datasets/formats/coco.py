@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from fewbox.core.boxes import NO_TRACK
 from fewbox.core.errors import InputError
 from fewbox.datasets.dataset import Dataset, Problem
 from fewbox.datasets.files import read_json
@@ -233,6 +234,7 @@ def write(dataset: Dataset, names: Sequence[str], description: str = "Written by
             row = {"id": len(annotations) + 1, "image_id": id, "category_id": category_ids[label]}
             shape = {"bbox": bbox, "segmentation": [], "area": area}
             row |= shape | {"iscrowd": int(box.crowd or box.difficult)}
+            row |= {} if box.track == NO_TRACK else {"track_id": box.track}
             annotations.append(row if sample.scores is None else row | {"score": box.score})
     categories = [{"id": category_ids[at], "name": name} for at, name in enumerate(dataset.classes)]
     content = {"info": {"description": description}, "licenses": [], "images": images}

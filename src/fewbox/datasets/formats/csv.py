@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from fewbox.core.boxes import NO_TRACK, PREDICTION_COLUMNS
 from fewbox.core.errors import InputError
 from fewbox.datasets import video
 from fewbox.datasets.dataset import Dataset, Sample
@@ -17,7 +18,6 @@ from fewbox.datasets.tables import NO, YES, Table, escape, parse_table, unescape
 
 TENSORFLOW = ("filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax")
 RETINANET = ("filename", "xmin", "ymin", "xmax", "ymax", "class")
-PREDICTIONS = ("image", "frame", "seconds", "track", "class", "score", "left", "top", "right", "bottom")
 
 # The names of columns, in lower case and with letters and digits only. The first that a table has counts.
 CORNERS = (
@@ -153,13 +153,14 @@ def _read_file(file: str) -> Iterator[tuple[Entry, list[Box]]]:
     yield from images.values()
 
 
-def write(dataset: Dataset, names: Sequence[str]) -> bytes:
+def write(dataset: Dataset, names: Sequence[str], header: bool = True) -> bytes:
     """An image without boxes has one row, whose class and corners are empty."""
     by_model = any(each.scores is not None for each in dataset.samples)
     flags = [flag for flag in FLAGS if any(getattr(each, flag).any() for each in dataset.samples)]
-    columns = [*PREDICTIONS, *flags] if by_model else [*TENSORFLOW, *flags, "path"]
+    columns = [*PREDICTION_COLUMNS, *flags] if by_model else [*TENSORFLOW, *flags, "path"]
     writer = csv.DictWriter(text := io.StringIO(), columns, extrasaction="ignore", lineterminator="\r\n")
-    writer.writeheader()
+    if header:
+        writer.writeheader()
     for name, sample in zip(names, dataset.samples, strict=True):
         if sample.is_annotated:
             image = {"filename": escape(name), **_image_cells(sample)}
@@ -180,4 +181,5 @@ def _image_cells(sample: Sample) -> dict[str, object]:
 def _box_cells(box: Box, edges: Sequence[str]) -> dict[str, object]:
     corners = dict(zip(edges, map(decimal, box.corners), strict=True))
     flags = {flag: int(getattr(box, flag)) for flag in FLAGS}
-    return {"class": escape(box.name), "score": decimal(box.score), **corners, **flags}
+    track = "" if box.track == NO_TRACK else box.track
+    return {"track": track, "class": escape(box.name), "score": decimal(box.score), **corners, **flags}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from fewbox.core.boxes import NO_TRACK
 from fewbox.datasets.dataset import Problem, Sample
 from fewbox.datasets.formats.shapes import NOT_A_BOX, Corners
 
@@ -51,6 +52,7 @@ class Box(NamedTuple):
     score: float = math.nan
     crowd: bool = False
     difficult: bool = False
+    track: int = NO_TRACK  # written, and never read
 
 
 @dataclass
@@ -123,4 +125,6 @@ def boxes_of(sample: Sample, classes: Sequence[str]) -> Iterator[Box]:
     count = len(sample.boxes)
     scores = [math.nan] * count if sample.scores is None else sample.scores.tolist()
     crowd, difficult = (each.tolist() or [False] * count for each in (sample.crowd, sample.difficult))
-    return map(Box, [classes[at] for at in sample.labels], sample.boxes.tolist(), scores, crowd, difficult)
+    tracks = [NO_TRACK] * count if sample.tracks is None else sample.tracks.tolist()
+    names = [classes[at] for at in sample.labels]
+    return map(Box, names, sample.boxes.tolist(), scores, crowd, difficult, tracks)
