@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,11 @@ def tiny():
         "device": "cpu",
         "precision": "fp32",
     }
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("latin_1") and sys.platform != "linux":
+        pytest.skip("other systems refuse such names")
 
 
 @pytest.hookimpl(wrapper=True)

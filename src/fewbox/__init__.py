@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fewbox.api.yolo import import_darknet as import_darknet
     from fewbox.core.boxes import Detections as Detections
     from fewbox.core.errors import InputError as InputError
+    from fewbox.core.system_cpu import share_cores as share_cores
     from fewbox.core.system_memory import keep_freed_memory as keep_freed_memory
     from fewbox.predictors.base import Predictor as Predictor
     from fewbox.predictors.ensemble import TTA as TTA
@@ -51,6 +52,7 @@ _MODULES = {
     "load": "api.inference",
     "predict": "api.inference",
     "pretrain": "api.training",
+    "share_cores": "core.system_cpu",
     "split": "api.data",
     "suggest": "api.inference",
     "train": "api.training",

@@ -340,6 +340,7 @@ def test_a_licence_that_names_the_images_is_no_label_file(tmp_path):
     assert read_tags(tmp_path).classes == ("rose",)
 
 
+@pytest.mark.latin_1
 def test_names_that_are_not_utf_8_are_read(tmp_path):
     name = os.fsdecode(b"caf\xe9")
     picture(tmp_path / f"boxes/{name}.jpg", like="a"), text(tmp_path / f"boxes/{name}.txt", ROW)

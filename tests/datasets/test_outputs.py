@@ -127,6 +127,7 @@ def test_converted_splits_make_a_data_set(tmp_path, data):
     assert fewbox.check(tmp_path / "set").splits == {"train": 4, "val": 4}
 
 
+@pytest.mark.latin_1
 def test_a_name_in_latin_1_is_refused_by_name(tmp_path):
     name = os.fsdecode(b"caf\xe9")
     picture(tmp_path / f"data/{name}.jpg"), voc(tmp_path / f"data/{name}.xml", filename="x.jpg")

@@ -139,6 +139,7 @@ def test_the_images_of_an_output_are_not_replaced_while_they_are_inputs(photos, 
         fewbox.predict(colours, "pre/images", out="pre", format="yolo", overwrite=True)
 
 
+@pytest.mark.latin_1
 def test_an_image_named_in_latin_1_is_named_and_the_rest_are_done(photos, colours):
     scene((96, 64)).save(odd := os.fsdecode(b"photos/caf\xe9.png"))
     written = fewbox.predict(colours, photos, out="found.json", draw="drawn")

@@ -1,12 +1,11 @@
 """What each process of test_ranks.py runs: some tiny runs, with a record of what this rank saw."""
 
 import json
-import os
-import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import save_file
 
@@ -41,7 +40,7 @@ def run(out, settings, fault=None):
 def spoil(batch, fault, step, out):
     if fault == "die" and step == 4 and not Path(f"{out}.died").exists():
         Path(f"{out}.died").touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
     views = batch["labeled"]
     if fault == "nan" and step == 2:
         boxes = replace(views.targets.boxes, boxes=views.targets.boxes.boxes * torch.nan)

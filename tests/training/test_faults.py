@@ -11,6 +11,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -117,7 +118,7 @@ def test_a_signal_leaves_a_model_a_report_and_the_way_on(shapes, tiny, tmp_path,
     fewbox.train(labeled=shapes, out=tmp_path / "whole", steps=8, **tiny)
     with (
         monkeypatch.context() as patch,
-        pytest.raises(Interrupted, match=r"fewbox train --resume '.*my run'"),
+        pytest.raises(Interrupted, match=r"fewbox train --resume ['\"].*my run['\"]"),
     ):
         at_call(patch, Trainer, "step", 4, lambda: signal.raise_signal(number))
         fewbox.train(labeled=shapes, out=tmp_path / "my run", steps=8, **tiny)
@@ -145,11 +146,12 @@ def test_sigkill_leaves_no_process_and_no_lock(shapes, tiny, tmp_path):
     with subprocess.Popen(command) as process:
         while not (tmp_path / "cut" / "model.safetensors").exists() and process.poll() is None:
             time.sleep(0.01)
-        assert psutil.Process(process.pid).children(recursive=True) == []
+        launchers = sys.platform == "win32"  # there a virtual environment's python starts the real one
+        assert len(psutil.Process(process.pid).children(recursive=True)) <= launchers
         with pytest.raises(fewbox.InputError, match="Another run is writing"):
             fewbox.train(resume=tmp_path / "cut")
         process.kill()
-    assert process.returncode == -signal.SIGKILL
+    assert process.returncode == (1 if sys.platform == "win32" else -signal.SIGKILL)
     fewbox.train(resume=tmp_path / "cut")
     fewbox.train(config=tmp_path / "tiny.yaml", out=tmp_path / "whole")
     assert same_weights(tmp_path / "whole", tmp_path / "cut")
@@ -237,13 +239,13 @@ def test_a_non_finite_step_changes_nothing_and_many_stop_the_run(shapes, tiny, t
 
 def test_a_batch_that_does_not_fit_is_accumulated_in_parts(shapes, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "heaviest_image_bytes", lambda *_: 3 * 2**30)
-    monkeypatch.setattr(memory, "free_memory", lambda _: 8 * 2**30)
+    monkeypatch.setattr(memory, "free_memory", lambda *_: 8 * 2**30)
     run = fewbox.train(
         labeled=shapes, out=tmp_path / "run", method="supervised", steps=2, **tiny | {"batch": 8}
     )
     assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["parts"] == 4
     assert run.metrics["student_images_per_step"] == 8
-    monkeypatch.setattr(memory, "free_memory", lambda _: 2 * 2**30)
+    monkeypatch.setattr(memory, "free_memory", lambda *_: 2 * 2**30)
     with pytest.raises(fewbox.InputError, match="Lower --image-size"):
         fewbox.train(labeled=shapes, out=tmp_path / "other", steps=3, **tiny)
 
@@ -313,15 +315,6 @@ def test_a_mistake_gets_status_2_and_leaves_nothing(shapes, tmp_path, capsys, mo
     assert not (tmp_path / "run").exists()
 
 
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(system_memory, "CGROUP", tmp_path)
-    (tmp_path / "memory.max").write_text("max\n")
-    assert system_memory.total_bytes() == psutil.virtual_memory().total
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert system_memory.total_bytes() == 1_000_000
-    assert system_memory.free_bytes() < 0
-
-
 def test_a_folder_that_cannot_be_made_is_named(shapes, tiny, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(fewbox.InputError, match=r"Cannot write to .*run"):
@@ -381,10 +374,10 @@ def test_the_api_leaves_the_callers_process_as_it_was(shapes, tiny, tmp_path, mo
         generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
         return generators, dict(os.environ), (torch.full((2**17,), 1e-39) * 2).min().item()
 
-    monkeypatch.setattr("ctypes.CDLL", lambda *_: pytest.fail("malloc was tuned"))
+    monkeypatch.setattr(system_memory, "GLIBC", libc := Mock())
     fewbox.train(labeled=shapes, out=tmp_path / "warm", steps=1, **tiny)  # torch sets variables as it imports
     torch.manual_seed(5)
     before = state()
     fewbox.train(labeled=shapes, out=tmp_path / "run", steps=3, augment={"scale": (0.5, 1)}, **tiny)
     fewbox.load(tmp_path / "run").predict(shapes / "0000.jpg")
-    assert state() == before and before[2] > 0
+    assert state() == before and before[2] > 0 and not libc.mallopt.called

@@ -5,7 +5,6 @@ import gc
 import os
 import shutil
 import signal
-import sys
 import weakref
 
 import pytest
@@ -94,7 +93,7 @@ def test_a_project_that_was_moved_as_a_whole_resumes(shapes, quick, tmp_path, mo
     assert same_weights(tmp_path / "whole", run)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.latin_1
 def test_names_in_latin_1_train_and_resume(shapes, quick, tmp_path):
     data = shutil.copytree(shapes, tmp_path / os.fsdecode(b"caf\xe9"))
     (data / "0039.jpg").rename(data / os.fsdecode(b"\xe9t\xe9.jpg"))

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +14,7 @@ from fewbox.config.parsing import look_up
 from fewbox.core import ranks
 from fewbox.core.errors import InputError, Interrupted
 from fewbox.core.outputs import write_text
+from fewbox.core.paths import quoted
 from fewbox.core.stored import model_file
 from fewbox.core.terminal import show_logs
 from fewbox.recipes.presets import PRESETS
@@ -85,7 +85,7 @@ def train(
         typed = (flags, from_file) if stored else (merge(from_file, flags), {})
         metrics = _run(replace(open_job(folder, started, stop), callback=callback), *typed)
     if metrics["stopped"] == stop.cause:
-        raise Interrupted(f"Stopped. To go on: fewbox train --resume {shlex.quote(str(folder.path))}")
+        raise Interrupted(f"Stopped. To go on: fewbox train --resume {quoted(folder.path)}")
     if metrics["stopped"]:
         raise InputError(
             f"Training stopped at step {metrics['steps']}: {metrics['stopped']}. {folder.model} is the last "

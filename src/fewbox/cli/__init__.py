@@ -90,9 +90,9 @@ def answer(name: str, flags: list[str]) -> tuple[str, int]:
         raise InputError(f"There is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
 
     from fewbox.cli.flags import call
-    from fewbox.core.system_memory import keep_freed_memory
 
-    keep_freed_memory()  # the process is the command's own
+    fewbox.keep_freed_memory()  # the process is the command's own
+    fewbox.share_cores()
     command = COMMANDS[name]
     result, as_json = call(getattr(fewbox, command.function), name, flags, command.has_json)
     return text.as_json(result) if as_json else command.show(result), int(getattr(result, "failed", False))

@@ -1,16 +1,22 @@
 """The device and the number format that a network runs in."""
 
+import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from fewbox.core.errors import InputError
+from fewbox.core.system_cpu import fewer_threads
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Turing cards that only their names tell from the others. On them fp16 is slow, and gives NaN.
@@ -28,6 +34,8 @@ class Hardware:
         if device == "auto":
             accelerator = torch.accelerator.current_accelerator(check_available=True)
             device = accelerator.type if accelerator else "cpu"
+            if not accelerator:
+                name_unused_card()
         try:
             chosen = torch.zeros(1, device=device).device  # with its index: a new thread's "cuda" is cuda:0
         except (RuntimeError, AssertionError, ImportError) as error:
@@ -91,6 +99,30 @@ class Hardware:
                     layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
             return module.to(self.device)
         return module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@cache
+def name_unused_card() -> None:
+    """Say once why an NVIDIA card goes unused. On Windows, pip's torch is for the CPU alone."""
+    if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        cause = "this torch is for the CPU alone. Install torch and torchvision for CUDA, as pytorch.org says"
+        if torch.version.cuda:
+            cause = f"torch finds no card for CUDA {torch.version.cuda}. Update the driver"
+        log.warning("NVIDIA's driver is here, but the CPU is used: %s, or pass --device cpu.", cause)
+
+
+@contextmanager
+def threads_within_quota() -> Iterator[None]:
+    """torch starts a thread for each core of the host, however few a container may use."""
+    before, most = torch.get_num_threads(), fewer_threads()
+    if most is None or before <= most:
+        yield
+        return
+    torch.set_num_threads(most)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def fastest_precision(device: torch.device) -> str:

@@ -8,7 +8,8 @@ import errno
 import hashlib
 import json
 import os
-import tempfile
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from typing import Literal
 import msgspec
 
 from fewbox.core.errors import InputError
+from fewbox.core.paths import identity, move
 
 RECORD = ".fewbox"
 Content = Literal["labels", "a split", "predictions", "images", "a report", "a model", "a tree"]
@@ -78,9 +80,9 @@ class Output:
                 f"Cannot write {self.path}: {home} is not a folder open to writing. Choose another path."
             )
         files = self._in_the_way()
-        replaced = {_identity(file.lstat()) for file in files.values()}
+        replaced = {identity(file, follow_links=False) for file in files.values()}
         for path in filter(os.path.exists, inputs if replaced else ()):
-            if replaced & {_identity(os.stat(path)), _identity(os.lstat(path))}:
+            if replaced & {identity(path), identity(path, follow_links=False)}:
                 raise InputError(f"{path} is an input, which is never rewritten. Choose another output.")
         self._refuse_loss(files)
         refuse_existing(self.path, self.overwrite)
@@ -91,8 +93,7 @@ class Output:
         home = self.path if self.path.is_dir() else self.path.parent
         with _write_errors(self.path):
             home.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=home, prefix=".partial-") as temporary:
-                (scratch := Path(temporary, "output")).mkdir()
+            with _scratch_folder(home) as scratch:
                 yield scratch if self.suffixes else scratch / self.path.name
                 files = {name: digest(scratch / name) for name in _names_in(scratch)}
                 self._refuse_loss(earlier := self._in_the_way(files))  # a person may have been at work since
@@ -100,13 +101,13 @@ class Output:
                 record = Record(self.content, kept | files, self.annotations, os.path.abspath(self.folder))
                 (scratch / self.record.name).write_text(json.dumps(asdict(record)), encoding="ascii")
                 if not self.folder.exists():
-                    scratch.rename(self.folder)
+                    move(scratch, self.folder)
                     return
                 for name in earlier.keys() - record.files.keys():
                     earlier[name].unlink()
                 for name in (self.record.name, *files):
                     (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (scratch / name).replace(self.folder / name)
+                    move(scratch / name, self.folder / name)
 
     def _recorded(self) -> Record:
         return read_record(self.record) or Record(self.content, {})
@@ -146,8 +147,14 @@ def _names_in(folder: Path) -> list[str]:
     return sorted(found)
 
 
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
+@contextmanager
+def _scratch_folder(home: Path) -> Iterator[Path]:
+    """Not one of `tempfile`'s: on Windows, files made in those stay private when they are moved out."""
+    (folder := home / f".partial-{uuid.uuid4().hex[:8]}").mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -176,7 +183,7 @@ def whole_file(path: Path) -> Iterator[Path]:
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
-            scratch.replace(path)
+            move(scratch, path)
     finally:
         with suppress(OSError):
             scratch.unlink()

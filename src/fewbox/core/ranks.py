@@ -19,6 +19,11 @@ def count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def local_count() -> int:
+    """Those on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def index() -> int:
     return int(os.environ.get("RANK", 0)) if count() > 1 else 0
 
@@ -40,11 +45,12 @@ def joined() -> Iterator[None]:
         return
     from torch import cuda
 
-    if cuda.is_available():
-        cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if cards := cuda.device_count() if cuda.is_available() else 0:
+        cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
     store, *_ = next(distributed().rendezvous("env://"))
     store = distributed().PrefixStore(name_of_attempt(store), store)
-    backend = "cpu:gloo,cuda:nccl" if cuda.is_available() else "gloo"
+    # NCCL needs Linux, and a card for each rank.
+    backend = "cpu:gloo,cuda:nccl" if distributed().is_nccl_available() and cards >= local_count() else "gloo"
     distributed().init_process_group(backend, store=store, rank=index(), world_size=count())
     try:
         yield

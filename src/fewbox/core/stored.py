@@ -66,5 +66,5 @@ def read_facts(path: Path, kind: str) -> dict[str, Any]:
 def read_tensors(path: Path) -> dict[str, "Tensor"]:
     from safetensors.torch import load_file
 
-    # Format 1 has another name for the RoI head.
-    return {name.replace("second_look.", "roi_head."): tensor for name, tensor in load_file(path).items()}
+    # Copies, as Windows will not replace a mapped file. Format 1 has another name for the RoI head.
+    return {name.replace("second_look.", "roi_head."): each.clone() for name, each in load_file(path).items()}

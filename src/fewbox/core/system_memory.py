@@ -1,30 +1,48 @@
-"""How much memory this process may use: the machine's, or less under a container's or a shell's limit."""
+"""How much memory this process may use, and how it is divided."""
 
 import ctypes
+import os
 import platform
-from contextlib import suppress
-from pathlib import Path
+import re
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+from fewbox.core import ranks
+from fewbox.core.control_groups import memory_limit
+from fewbox.core.errors import InputError
+
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+USABLE_SHARE = 0.75  # the rest is for the system and other programs
+WORKING_BYTES = 2e9  # torch, the default networks, their compiled kernels and a step
+FULL_CACHE_BYTES = 3768 * 2**20  # of images and of features together
+LEAST_CACHE_SHARE = 1 / 16
 
 
-def container_limit() -> float:
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # the two versions of Linux's control groups
-        with suppress(OSError, ValueError):
-            return int((CGROUP / name).read_text())
-    return float("inf")
+def total_bytes() -> float:
+    """The machine's, or less under a container's limit or if FEWBOX_MEMORY_GB says so."""
+    if not re.fullmatch(r"inf|\d*\.?\d+", told := os.environ.get("FEWBOX_MEMORY_GB") or "inf"):
+        raise InputError(f"FEWBOX_MEMORY_GB is {told!r}. Set it to a number, such as 4.")
+    return min(psutil.virtual_memory().total, memory_limit(), float(told) * 1e9)
 
 
-def total_bytes() -> int:
-    return int(min(psutil.virtual_memory().total, container_limit()))
+def allowed_bytes() -> float:
+    """What this rank plans to stay under."""
+    return USABLE_SHARE * total_bytes() / ranks.local_count()
 
 
-def free_bytes() -> float:
+def cache_bytes(most: int) -> int:
+    """The size of a cache. Where memory is short, all of them shrink alike."""
+    spare = allowed_bytes() - WORKING_BYTES
+    return int(most * min(1, max(LEAST_CACHE_SHARE, spare / FULL_CACHE_BYTES)))
+
+
+def free_bytes(reserved: int = 0) -> float:
+    """What this rank may still take, if some bytes of its allowance are `reserved` for later."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)  # or what malloc keeps for reuse counts as taken
     process = psutil.Process()
     used = process.memory_info()
-    free = min(psutil.virtual_memory().available, container_limit() - used.rss)
+    free = min(psutil.virtual_memory().available / ranks.local_count(), allowed_bytes() - used.rss - reserved)
     if hasattr(process, "rlimit") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         return min(free, address_space - used.vms)
     return free
@@ -32,7 +50,7 @@ def free_bytes() -> float:
 
 def keep_freed_memory() -> None:
     """Have malloc reuse the memory of freed tensors, which speeds up a CPU, until the process ends."""
-    if platform.libc_ver()[0] == "glibc":
+    if GLIBC:
         trim_threshold, most_mappings = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)
+        GLIBC.mallopt(trim_threshold, 2**31 - 1)
+        GLIBC.mallopt(most_mappings, 0)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fewbox.core.boxes import area
+from fewbox.core.system_cpu import usable_cores
 from fewbox.datasets.dataset import NO_BOXES, Dataset, Kind, Problem
 from fewbox.datasets.duplicates import find_copies
 from fewbox.datasets.formats.unread import NoAnnotations
@@ -115,7 +116,7 @@ def _image_problems(dataset: Dataset, leaks: list[Problem], source: str) -> list
     missing = sorted(set(paths) - set(present))
     problems = [Problem(path, "The image was not found. Give its folder with --images.") for path in missing]
     copies: dict[bytes, list[str]] = {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         for path, digest in zip(present, pool.map(_pixel_digest, present), strict=True):
             if isinstance(digest, bytes):
                 copies.setdefault(digest, []).append(path)

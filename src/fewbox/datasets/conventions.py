@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from functools import cache, lru_cache
 
+from fewbox.core.paths import shared_prefix
 from fewbox.datasets.files import stem
 
 _WORD = r"(trainval|train|val|test)(?:ing|id|idation)?(?:set)?"
@@ -61,8 +62,7 @@ def tails(path: str) -> list[str]:
 
 def masks_among(images: Collection[str]) -> set[str]:
     """The masks and previews: those in a folder named for them, or named so after another of the images."""
-    folders = {path.rpartition(os.sep)[0] or os.sep for path in images}
-    shared = len(os.path.commonpath(folders)) if folders else 0
+    shared = len(shared_prefix(images))
 
     @cache
     def lies_in(folder: str, names: re.Pattern[str]) -> bool:

@@ -17,6 +17,8 @@ from itertools import accumulate
 import numpy as np
 from PIL import Image
 
+from fewbox.core.paths import identity
+from fewbox.core.system_cpu import usable_cores
 from fewbox.datasets.files import stem
 from fewbox.datasets.images import UnreadableImage, load_image
 from fewbox.datasets.locate import UPLOAD_PREFIX
@@ -82,10 +84,9 @@ def _middle(path: str) -> Hashable:
 def _same_file(path: str) -> Hashable:
     """Equal for links to one file, which then need to be read only once."""
     try:
-        status = os.stat(path)
+        return identity(path)
     except OSError:
         return path
-    return status.st_dev, status.st_ino
 
 
 def _same_bytes(paths: Sequence[str], originals: Sequence[str]) -> dict[str, str]:
@@ -115,7 +116,7 @@ def _thumbnail(path: str, version: Hashable) -> bytes:
 def _thumbnails(paths: Sequence[str]) -> np.ndarray:
     """(N, D) unit vectors, whose dot products are correlations. A blank image is zero, and like no other."""
     versions = [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         content = b"".join(pool.map(_thumbnail, paths, versions))
     pixels = np.frombuffer(content, np.uint8).reshape(-1, THUMBNAIL**2).astype(np.float32)
     pixels -= pixels.mean(1, keepdims=True)
@@ -167,7 +168,7 @@ def _same_pictures(paths: Sequence[str], originals: Sequence[str] | None = None)
                 break
         return pairs
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         return [pair for pairs in pool.map(confirmed, suspects) for pair in pairs]
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from fewbox.core.boxes import PREDICTION_COLUMNS
 from fewbox.core.errors import InputError
+from fewbox.core.paths import relative
 from fewbox.datasets.conventions import (
     IMAGE_FOLDER,
     LABEL_FOLDER,
@@ -78,7 +79,7 @@ class Layout:
         for above in (folder, *Path(folder).parents) if self.listed else ():
             if listed := self.listed.get(shared_folder(str(above))):
                 return listed
-        parts = Path(os.path.relpath(folder, self.root)).parts
+        parts = Path(relative(folder, self.root)).parts
         return set([split for part in parts if (split := folder_split(part))][-1:]) - self._named_by_lists
 
 

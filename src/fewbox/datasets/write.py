@@ -12,6 +12,7 @@ from PIL.Image import Image
 
 from fewbox.core.errors import InputError
 from fewbox.core.outputs import Content, Output
+from fewbox.core.paths import shared_prefix
 from fewbox.datasets.dataset import Dataset, Kind, Sample
 from fewbox.datasets.files import IMAGE_SUFFIXES, is_image
 from fewbox.datasets.formats import FORMATS
@@ -84,8 +85,7 @@ def unicode_paths(dataset: Dataset) -> list[str]:
 
 def short_names(paths: Sequence[str]) -> list[str]:
     """The paths without the folder that they all share, so that two images of one name stay apart."""
-    folders = {path.rpartition(os.sep)[0] or os.sep for path in paths if os.path.isabs(path)}
-    shared = os.path.join(os.path.commonpath(folders), "") if folders else ""
+    shared = shared_prefix(filter(os.path.isabs, paths))
     return [path.removeprefix(shared).replace(os.sep, "/") for path in paths]
 
 

@@ -18,13 +18,13 @@ from fewbox.config.common import AugmentSettings
 from fewbox.core.batches import Images
 from fewbox.core.boxes import Transform
 from fewbox.core.errors import InputError
-from fewbox.core.system_memory import total_bytes
+from fewbox.core.system_memory import cache_bytes
 from fewbox.datasets.dataset import Sample
 from fewbox.datasets.images import UnreadableImage
 from fewbox.loading.decoding import View, fitted
 from fewbox.loading.reader import ImageReader, Mapper
 
-FEATURE_CACHE_BYTES = min(3000 * 2**20, total_bytes() // 3)
+FEATURE_CACHE_BYTES = cache_bytes(3000 * 2**20)
 MOST_TRANSFORMS = 8
 MEAN_VIEW_AREA = 1.25  # in images, at most: zooming in adds more than zooming out saves
 

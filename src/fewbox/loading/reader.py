@@ -15,13 +15,14 @@ from fewbox.config.common import AugmentSettings
 from fewbox.core.batches import PADDING_BYTE, Images
 from fewbox.core.boxes import Transform
 from fewbox.core.hardware import Hardware
+from fewbox.core.system_memory import cache_bytes
 from fewbox.datasets.dataset import Sample
 from fewbox.datasets.images import UnreadableImage, ValueRange
 from fewbox.loading.decoding import Decoder, View, canvas_for
 
 log = logging.getLogger(__name__)
 
-IMAGE_CACHE_BYTES = 768 * 2**20  # in training, however many images there are
+IMAGE_CACHE_BYTES = cache_bytes(768 * 2**20)  # in training, however many images there are
 Mapper = Callable[..., Iterable[Any]]  # `map`, or that of a pool of threads
 
 

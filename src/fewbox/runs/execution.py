@@ -14,7 +14,7 @@ import torch
 from fewbox.config.layers import Layer, Request
 from fewbox.core import ranks
 from fewbox.core.boxes import Detections
-from fewbox.core.hardware import more_kernels
+from fewbox.core.hardware import more_kernels, threads_within_quota
 from fewbox.core.stored import FORMATS, read_facts
 from fewbox.datasets.dataset import Dataset
 from fewbox.datasets.training_data import TrainingData, spread
@@ -47,6 +47,7 @@ class Outcome:
 
 
 @torch.inference_mode(False)
+@threads_within_quota()
 def execute(recipe: Callable[[Run], Model], job: Job) -> Outcome:
     """A run that is stopped ends with its best model so far."""
     folder, data, settings, record = job.folder, job.data, job.request.settings, Record()

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from fewbox.config.layers import Layer
 from fewbox.core.errors import InputError
 from fewbox.core.outputs import write_text
+from fewbox.core.paths import identity, move
 from fewbox.datasets.files import MAX_YAML_BYTES, read_bytes
 from fewbox.runs.config_file import write_config
 
@@ -73,7 +74,7 @@ class RunFolder:
             # Without the others, a config may be a person's copy, and a report that of `eval`.
             if not is_ours(file) or {*files} <= {self.config, self.report}:
                 raise InputError(f"{file} is not part of a run, and would be replaced. Choose another --out.")
-            if any(os.path.exists(each) and file.samefile(each) for each in inputs):
+            if any(os.path.exists(each) and identity(file) == identity(each) for each in inputs):
                 raise InputError(
                     f"{file} is an input of this run, and would be replaced. Choose another --out."
                 )
@@ -88,18 +89,22 @@ class RunFolder:
         A run that is already there stays until `take_over`, and a new one that is refused leaves nothing.
         """
         made = not self.path.exists()
-        with self.locked():
+        with ExitStack() as once_unlocked, self.locked():  # Windows will not delete a lock that is held
             try:
                 write_config(self.request, given)
                 yield
             except InputError:
                 if self.request.exists() or not self.config.exists():
-                    for file in (self.request, self.launchers, self.lock):
+                    for file in (self.request, self.launchers):
                         file.unlink(missing_ok=True)
-                    for folder in (self.steps, self.path) if made else ():
-                        with suppress(OSError):
-                            folder.rmdir()
+                    once_unlocked.callback(self.give_up, made)
                 raise
+
+    def give_up(self, made: bool) -> None:
+        """Remove the lock and, if they were made for this run and are empty, the folders."""
+        for remove in (self.lock.unlink, self.steps.rmdir, self.path.rmdir) if made else (self.lock.unlink,):
+            with suppress(OSError):
+                remove()
 
     def take_over(self, first_step: Path) -> None:
         """Remove what an earlier run wrote. Its model stays until a new one replaces it."""
@@ -118,7 +123,7 @@ class RunFolder:
             for file in old - {first_step}:
                 with suppress(FileNotFoundError, NotADirectoryError):
                     file.unlink()
-            self.request.replace(self.config)
+            move(self.request, self.config)
 
     def step_files(self) -> list[Path]:
         return list(self.steps.glob("*.safetensors"))

@@ -1,7 +1,6 @@
 """Trying the heaviest step before training, to find in how many parts a batch must be accumulated."""
 
 import logging
-import os
 from dataclasses import replace
 
 import torch
@@ -18,12 +17,12 @@ OVERHEAD = 1.6  # peak memory over that of the tensors kept for the backward pas
 WEIGHT_COPIES = 5  # gradients, two moments, the best weights, and a checkpoint being written
 
 
-def free_memory(device: torch.device) -> float:
-    """Bytes that this rank may still take."""
+def free_memory(device: torch.device, cache: int) -> float:
+    """Bytes that a step may take. `cache` is what the host's memory must still find room for."""
     if device.type == "cuda":
         torch.cuda.empty_cache()  # the driver counts as taken what torch's allocator keeps for reuse
         return torch.cuda.mem_get_info(device)[0]
-    return free_bytes() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return free_bytes(cache)
 
 
 def heaviest_image_bytes(trainer: Trainer, phase: Phase) -> float:
@@ -59,7 +58,8 @@ def parts_that_fit(trainer: Trainer, phase: Phase) -> int:
         raise InputError(
             f"Each of the {ranks.count()} ranks needs an image of each kind. Raise the batch sizes."
         )
-    room = free_memory(trainer.hardware.device) - WEIGHT_COPIES * sum(each.nbytes for each in trainer.trained)
+    weights = WEIGHT_COPIES * sum(each.nbytes for each in trainer.trained)
+    room = free_memory(trainer.hardware.device, trainer.reader.room) - weights
     try:
         per_image = heaviest_image_bytes(trainer, phase)
     except torch.OutOfMemoryError:

@@ -142,7 +142,8 @@ def _read_task(task: Task, place: str, file: str, problems: list[Problem]) -> tu
 
 def _image_name(url: str) -> str:
     if LOCAL_FILES in url:
-        return "/" + unquote(url.partition(LOCAL_FILES)[2]).lstrip("/")
+        path = unquote(url.partition(LOCAL_FILES)[2]).lstrip("/")
+        return path if os.path.isabs(path) else f"/{path}"  # on Windows, it may start with a drive
     return unquote(url.partition("?")[0]) if "://" in url or url.startswith("/data/upload/") else url
 
 
@@ -161,7 +162,8 @@ def write(dataset: Dataset, names: Sequence[str]) -> bytes:
     """For Label Studio's own template for boxes, whose tags are named `image` and `label`."""
     tasks = []
     for sample in dataset.samples:
-        url = LOCAL_FILES + quote(sample.path.lstrip("/")) if os.path.isabs(sample.path) else sample.path
+        local = LOCAL_FILES + quote(sample.path.replace(os.sep, "/").lstrip("/"))
+        url = local if os.path.isabs(sample.path) else sample.path
         task: dict[str, Any] = {"data": {"image": url}}
         regions = []
         for at, box in enumerate(boxes_of(sample, dataset.classes)):

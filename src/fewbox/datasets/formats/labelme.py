@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from fewbox.core.paths import relative
 from fewbox.datasets.dataset import Dataset, Problem
 from fewbox.datasets.files import read_json
 from fewbox.datasets.formats.listing import FLAGS, Box, Entry, Listing, boxes_of
@@ -99,7 +100,7 @@ def write(dataset: Dataset, names: Sequence[str], out: Path) -> Iterator[tuple[s
             "version": "5.0.1",
             "flags": {} if sample.scores is None else {DRAWN: True},
             "shapes": shapes,
-            "imagePath": os.path.relpath(sample.path, (out / name).parent) if found else sample.path,
+            "imagePath": relative(sample.path, (out / name).parent) if found else sample.path,
             "imageData": None,
             "imageHeight": sample.height,
             "imageWidth": sample.width,

@@ -1,0 +1,35 @@
+"""How many cores this process may use, and how it shares them with other programs. Needs no torch."""
+
+import math
+import os
+
+import psutil
+
+from fewbox.core.control_groups import cpu_quota
+
+# How long a thread of OpenMP spins before it sleeps: in turns for GNU's, in ms for Intel's and LLVM's.
+# By default it keeps its core for as long as the thread that it waits for has none.
+SHORT_SPINS = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cpu_quota()))
+
+
+def fewer_threads() -> int | None:
+    """The threads to use in place of torch's one for each core, if a limit allows fewer and none were set."""
+    is_limited = usable_cores() < (psutil.cpu_count(logical=False) or 0)
+    return usable_cores() if is_limited and "OMP_NUM_THREADS" not in os.environ else None
+
+
+def share_cores() -> None:
+    """Tune OpenMP for a machine that runs other programs too, until the process ends.
+
+    It reads its settings as torch is imported, so call this before.
+    """
+    if threads := fewer_threads():
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+    if "OMP_WAIT_POLICY" not in os.environ:
+        for name, value in SHORT_SPINS.items():
+            os.environ.setdefault(name, value)
