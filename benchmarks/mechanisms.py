@@ -29,7 +29,7 @@ from fewbox.models.regions.coding import apply_edge_deltas
 from fewbox.recipes.table import METHODS
 from fewbox.runs.config_file import read_config
 
-CORRECT_IOU = 0.5
+CORRECT_IOU, STRICT_IOU = 0.5, 0.75
 EVERY = 10  # steps
 PERIODS = 4  # of the phase, each with its own figures
 
@@ -71,7 +71,6 @@ def listening(step, truth):
     candidates = step.teacher_candidates(step.views["unlabeled"].weak)
     targets = pseudo_label(step, candidates)
     values = label_quality(targets.boxes, targets.boxes.is_target, truth)
-    values["least_score"] = targets.boxes.scores[targets.boxes.is_target].sort().values[:1]
     targets = edge_set(step, candidates, targets) if pseudo.edge_set else targets
     overlap, index = overlaps(targets.boxes, truth).max(-1)
     boxes = JudgedBoxes(**vars(targets.boxes), truth=take(truth.boxes, index), overlap=overlap)
@@ -117,6 +116,7 @@ def at_equal_counts(rows):
         if len(picked) and values.std() > 1e-4 and overlap.std():
             figures |= {
                 f"by_{name}_precision": (picked >= CORRECT_IOU).mean(),
+                f"by_{name}_strict": (picked >= STRICT_IOU).mean(),
                 f"by_{name}_iou": picked.mean(),
             }
             figures[f"{name}_correlation"] = np.corrcoef(values, overlap)[0, 1]
@@ -159,29 +159,34 @@ class Judge:
         return summaries
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("run", type=Path, help="a run of unbiased-teacher-v2 or strong-weak")
-    parser.add_argument("hidden", type=Path)
-    arguments = parser.parse_args()
-    if (name := read_config(config := arguments.run / "config.yaml")[0]["method"]) not in MEASURES:
-        parser.error(f"{name} has neither a gate nor two heads")
+def judge_run(folder, hidden, out):
+    """Train a run again into `out`, and give the figures of each period."""
+    if (name := read_config(config := folder / "config.yaml")[0]["method"]) not in MEASURES:
+        raise SystemExit(f"{name} has neither a gate nor two heads")
     recipe, method = METHODS[name]
     judge = Judge(method.losses)
 
-    def judged(run, method):
-        data, hidden = run.data, with_classes(read_dataset(arguments.hidden), run.data.classes)
-        known = {sample.path: sample for sample in as_unlabeled(hidden.samples)}
+    def with_hidden_boxes(run, method):
+        data, samples = run.data, with_classes(read_dataset(hidden), run.data.classes).samples
+        known = {sample.path: sample for sample in as_unlabeled(samples)}
         run.data = replace(data, unlabeled=[known[path] for path in data.unlabeled if path in known])
         try:
             return recipe(run, method)
         finally:
             run.data = data
 
-    METHODS[name] = judged, replace(method, losses=judge)
-    with tempfile.TemporaryDirectory() as folder:
-        fewbox.train(config=config, out=folder, control=False)
-    print(json.dumps(judge.summary(), indent=1))
+    METHODS[name] = with_hidden_boxes, replace(method, losses=judge)
+    fewbox.train(config=config, out=out, control=False)
+    return judge.summary()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("run", type=Path, help="a run of unbiased-teacher-v2 or strong-weak")
+    parser.add_argument("hidden", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as out:
+        print(json.dumps(judge_run(arguments.run, arguments.hidden, out), indent=1))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ STEPS = 2000
 
 
 def train(*arguments):
-    from claims.training import train  # only the workers load torch
+    from claims.training import train  # the tables need no torch
 
     train(*arguments)
 
@@ -97,6 +97,11 @@ def main():
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     failed = [] if options.tables_only else train_all(still_to_train(plan(), options), options)
+    timed, speeds = next(arm for arm in plan() if arm.sizes), options.out / "yolo-speed.json"
+    if re.search(options.only, speeds.stem) and not options.tables_only and not speeds.exists():
+        from claims.training import time_on_cpu
+
+        time_on_cpu(timed, speeds)
 
     from claims.tables import write_tables
 

@@ -127,10 +127,17 @@ def agreement(results):
         "agreement": "Agreement on all proposals",
     }
     rows = [
-        [name, *map(figure, (f"by_{way}_precision", f"by_{way}_iou", f"{way}_correlation"))]
+        [
+            name,
+            *map(figure, (f"by_{way}_precision", f"by_{way}_strict", f"by_{way}_iou", f"{way}_correlation")),
+        ]
         for way, name in ways.items()
     ]
-    return table("Agreement", ["Picked by", "Precision", "Mean IoU", "Correlation with the true IoU"], rows)
+    return table(
+        "Agreement",
+        ["Picked by", "Precision at IoU 0.5", "At 0.75", "Mean IoU", "Correlation with the true IoU"],
+        rows,
+    )
 
 
 def yolov2(results):

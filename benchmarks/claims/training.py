@@ -2,10 +2,12 @@
 
 import json
 import math
+import statistics
 import time
+import timeit
 from collections import defaultdict
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -166,3 +168,17 @@ def train(arm: Arm, out: Path, steps: int, images: int, flags: Layer) -> None:
         "settings": asdict(model.settings),
     }
     write_text(out / f"{arm.name}.json", json.dumps(result))
+
+
+@torch.inference_mode()
+def time_on_cpu(arm: Arm, path: Path) -> None:
+    """Writes the images a second at each of the arm's sizes: one 4:3 image at a time, from random weights."""
+    model = new_model(arm, data_for(arm)[0], 1, {"device": "cpu", "network": {"weights": "random"}})
+    speeds = {"threads": torch.get_num_threads(), "precision": model.hardware.precision}
+    for size in arm.sizes:
+        sized = replace(model, settings=replace(model.settings, image_size=size), reader=None)
+        image = np.zeros((size * 3 // 4, size, 3), np.uint8)
+        speeds[str(size)] = 1 / statistics.median(
+            timeit.repeat(partial(sized.predict, image), number=1, repeat=21)
+        )
+    write_text(path, json.dumps(speeds))

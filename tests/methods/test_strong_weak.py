@@ -1,14 +1,18 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import fewbox
-from fewbox.config.two_stage import StrongWeakSettings
+from fewbox.config import Settings
+from fewbox.config.two_stage import FasterRcnnSettings, StrongWeakSettings
 from fewbox.core.batches import BoxBatch, Images, Targets
 from fewbox.loading.mixing import following, mix, mixup, mosaic
-from fewbox.methods.strong_weak import grade, head_masks
+from fewbox.methods.base import Step
+from fewbox.methods.strong_weak import grade, head_masks, least_agreement, neighbour_agreement
+from fewbox.models.suppression import Candidates
 
 PAPER = StrongWeakSettings(agreement=0.6, floor=0.5)
 
@@ -101,3 +105,22 @@ def test_a_run_counts_the_tiers_and_saves_the_model_asked_for(keep, heads, shape
     saved = load_file(tmp_path / "model.safetensors")["heads.0.first.weight"]
     checkpoint = load_file(tmp_path / "checkpoint.safetensors")
     assert torch.equal(saved, checkpoint["student/heads.0.first.weight"]) == (keep == "student")
+
+
+def test_heads_that_agree_on_one_proposal_may_not_on_its_neighbours():
+    box, half, far = [0.0, 0, 10, 10], [0.0, 0, 10, 5], [50.0, 50, 60, 60]
+    boxes, scores = torch.tensor([[box, half, far]]), torch.tensor([[[0, 0.6], [0.8, 0.2], [0, 1]]])
+    found = BoxBatch.of(boxes[:, :1], torch.tensor([[1]]))
+    quality = neighbour_agreement(found, boxes, Candidates(boxes, scores, scores, boxes))
+    assert quality.item() == pytest.approx((0.6 * 1 + 0.2 * 0.5) / 0.8)
+
+
+def test_a_fitted_epsilon_fails_a_quarter_of_the_confident_boxes():
+    quality, settings = torch.tensor([[0.955, 0.855, 0.905, 0.975, 0.1]]), StrongWeakSettings(agreement=None)
+    confident = BoxBatch.of(torch.zeros(1, 5, 4), torch.tensor([[0, 1, 0, 1, -1]]))
+    settings = Settings(strong_weak=settings, faster_rcnn=FasterRcnnSettings(heads=2))
+    views = {"unlabeled": SimpleNamespace(readable=torch.ones(1, dtype=torch.bool))}
+    step = Step(settings, None, None, views, 0, torch.ones(2), {}, lambda x: x)
+    assert (quality >= least_agreement(step, confident, quality)).tolist() == [
+        [True, False, True, True, False]
+    ]

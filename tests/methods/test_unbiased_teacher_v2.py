@@ -13,6 +13,7 @@ from fewbox.methods.unbiased_teacher_v2 import (
     learnt_edges,
     listen2student,
     paper_gate,
+    relative_gate,
     teacher_sure_gate,
 )
 from fewbox.models.base import Edges, Loss
@@ -105,3 +106,9 @@ def test_a_teacher_that_finds_nothing_teaches_no_background(settings):
     targets = label([[0.1, 0.0], [0.0, 0.0]], **settings)
     assert not targets.boxes.is_target.any()
     assert not targets.negatives.any()
+
+
+def test_the_relative_gate_is_the_same_at_any_scale():
+    for scale in (0.1, 1):
+        passed = relative_gate(scale * torch.tensor([0.7, 0.85, 1.0]), scale * torch.ones(3), 0.2, 0.5)
+        assert passed.tolist() == [True, False, False]

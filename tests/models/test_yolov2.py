@@ -152,6 +152,20 @@ def test_what_looks_like_an_undeclared_class_is_not_background():
     detector = with_raw_outputs(yolo(), raw)
     matches = detector.match(detector(images()), targets(negatives=(False, True, True)))
     assert matches.background.max() == pytest.approx(0.3)
+    as_darknet = with_raw_outputs(yolo(spare_undeclared=False), raw)
+    matches = as_darknet.match(as_darknet(images()), targets(negatives=(False, True, True)))
+    assert matches.background.unique().tolist() == [0, 1]
+
+
+def test_background_keeps_its_weight_in_a_tree_with_few_boxed_classes():
+    """Ten families of ten kinds, all of them classes. Only the first kind has boxes."""
+    names = [f"node {number}" for number in range(110)]
+    tree = Tree(names, [-1] * 10 + [number // 10 for number in range(100)], [""] * 110)
+    detector, negatives = yolo(names, tree.to_json()), torch.arange(110)[None] == 10
+    logits = torch.zeros(1, 3, 110)
+    logits[0, 1, [0, 10]] = logits[0, 2, 5] = 30  # sure of that kind, and of another family
+    assert detector.known_absent(logits, negatives)[0].tolist() == pytest.approx([0.9, 1, 0], abs=1e-4)
+    assert detector.classes.unrelated(torch.arange(110)[None] == 0).sum() == 99
 
 
 @pytest.mark.parametrize(

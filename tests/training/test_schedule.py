@@ -49,6 +49,19 @@ def test_the_preset_has_the_published_warm_up_and_keep_rate_at_its_own_length():
     assert 1 - ema_weight(0.5, 100 * step, optimizer.ema, 0) == pytest.approx(0.99)
 
 
+@pytest.mark.parametrize(
+    ("preset", "number", "keep_rate"),
+    [
+        ("unbiased-teacher-v2-faster-rcnn", 2001, 0.9996),
+        ("strong-weak", 2001, 0.9999),
+        ("soft-teacher", 10, 0.9),
+    ],
+)
+def test_a_preset_has_its_papers_keep_rate_early_in_the_run(preset, number, keep_rate):
+    optimizer, step = OptimizerSettings(**PRESETS[preset]()["optimizer"]), 1 / 180_000
+    assert 1 - ema_weight(number * step, step, optimizer.ema, optimizer.ema_ramp) == pytest.approx(keep_rate)
+
+
 def test_the_teacher_moves_towards_the_student_statistics_included():
     student, teacher = torch.nn.BatchNorm2d(1), torch.nn.BatchNorm2d(1)
     student.weight.data.fill_(3)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewbox.config.two_stage import StrongWeakSettings
 from fewbox.core.batches import BoxBatch, Images, Targets
-from fewbox.core.geometry import iou, planar, take
+from fewbox.core.geometry import EPSILON, iou, planar, take
 from fewbox.loading.mixing import mix_views
 from fewbox.methods.base import Method, Step, weighted_total
 from fewbox.methods.supervised import labeled_inputs, with_tags
@@ -28,7 +28,7 @@ from fewbox.models.protocols import HasTwoHeads, HeadMasks
 from fewbox.models.suppression import Candidates, gather, nms_indices
 from fewbox.pseudo_labels.thresholds import count_matched
 
-NEIGHBOUR_IOU = 0.5  # a proposal that overlaps a box by this much is on the same object
+NEIGHBOUR_IOU = 0.3  # a proposal that overlaps a box by this much is on the same object
 AGREED_SHARE = 0.75  # of the confident boxes, that a fitted ε lets through
 
 
@@ -60,14 +60,16 @@ def head_masks(boxes: GradedBoxes, settings: StrongWeakSettings) -> HeadMasks:
     return HeadMasks(boxes.clean, weak_class=boxes.is_target, weak_box=boxes.is_target)
 
 
-def neighbour_agreement(boxes: Tensor, proposals: Tensor, weak: Candidates) -> Tensor:
+def neighbour_agreement(found: BoxBatch, proposals: Tensor, weak: Candidates) -> Tensor:
     """(B, M) the mean IoU of each box with the weak head's boxes for the (B, R, 4) proposals on its object.
 
-    Two heads that learnt the same boxes make the same mistake on one proposal. From others they do not.
+    Each counts by its score for the box's class. Two heads that learnt the same boxes make the same
+    mistake on one proposal, but not from different ones.
     """
-    near = iou(boxes[:, :, None], planar(proposals)[:, None]) >= NEIGHBOUR_IOU
-    overlaps = iou(boxes[:, :, None], planar(weak.boxes)[:, None])
-    return (overlaps * near).sum(-1) / near.sum(-1).clamp(min=1)
+    near = iou(found.boxes[:, :, None], planar(proposals)[:, None]) >= NEIGHBOUR_IOU
+    weights = near * take(weak.scores.mT, found.labels.clamp(min=0))
+    overlaps = iou(found.boxes[:, :, None], planar(weak.boxes)[:, None])
+    return (overlaps * weights).sum(-1) / weights.sum(-1).clamp(min=EPSILON)
 
 
 def teacher_boxes_and_quality(step: Step) -> tuple[BoxBatch, Tensor]:
@@ -79,7 +81,7 @@ def teacher_boxes_and_quality(step: Step) -> tuple[BoxBatch, Tensor]:
     found = gather(strong, rows, labels).where(views.readable[:, None])
     if settings.strong_weak.compare == "proposal" or weak is strong:
         return found, iou(found.boxes, take(weak.boxes, rows))
-    return found, neighbour_agreement(found.boxes, proposals, weak)
+    return found, neighbour_agreement(found, proposals, weak)
 
 
 def least_agreement(step: Step, confident: BoxBatch, quality: Tensor) -> Tensor | float:

@@ -87,7 +87,14 @@ UNBIASED_TEACHER_V2 = Method(
     "pseudo.sure pseudo.edge_set pseudo.mask pseudo.mixup",
     needs=HasUncertainEdges,
     defaults={
-        "pseudo": {"class_weight": 2.0, "box_weight": 1.0, "gate": "relative", "mask": 0.5, "mixup": 0.5}
+        "pseudo": {
+            "class_weight": 2.0,
+            "box_weight": 1.0,
+            "gate": "relative",
+            "margin": 0.2,
+            "mask": 0.5,
+            "mixup": 0.5,
+        }
     },
     by_detector={"faster-rcnn": {"faster_rcnn": {"focal_gamma": 1.5}, "pseudo": {"total": "sum"}}},
 )

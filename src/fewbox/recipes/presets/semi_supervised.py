@@ -43,7 +43,14 @@ def resnet50_recipe() -> Layer:
             "erase": 1.0,
             "labeled_views": "both",
         },
-        "pseudo": {"ignore_unsure": False, "total": "sum", "gate": "teacher-sure", "mask": 0.0, "mixup": 0.0},
+        "pseudo": {
+            "ignore_unsure": False,
+            "total": "sum",
+            "gate": "teacher-sure",
+            "margin": 0.1,
+            "mask": 0.0,
+            "mixup": 0.0,
+        },
     }
 
 
