@@ -167,13 +167,17 @@ def judge_run(folder, hidden, out):
     judge = Judge(method.losses)
 
     def with_hidden_boxes(run, method):
-        data, samples = run.data, with_classes(read_dataset(hidden), run.data.classes).samples
+        fit, samples = run.fit, with_classes(read_dataset(hidden), run.data.classes).samples
         known = {sample.path: sample for sample in as_unlabeled(samples)}
-        run.data = replace(data, unlabeled=[known[path] for path in data.unlabeled if path in known])
-        try:
-            return recipe(run, method)
-        finally:
-            run.data = data
+        unlabeled = {"unlabeled": [known[path] for path in run.data.unlabeled if path in known]}
+
+        def judged_fit(model, *phases, **options):
+            return fit(
+                model, *phases[:-1], replace(phases[-1], sources=phases[-1].sources | unlabeled), **options
+            )
+
+        run.fit = judged_fit
+        return recipe(run, method)
 
     METHODS[name] = with_hidden_boxes, replace(method, losses=judge)
     fewbox.train(config=config, out=out, control=False)

@@ -110,5 +110,5 @@ def test_a_teacher_that_finds_nothing_teaches_no_background(settings):
 
 def test_the_relative_gate_is_the_same_at_any_scale():
     for scale in (0.1, 1):
-        passed = relative_gate(scale * torch.tensor([0.7, 0.85, 1.0]), scale * torch.ones(3), 0.2, 0.5)
+        passed = relative_gate(scale * torch.tensor([0.7, 0.85, 1.0]), scale * torch.ones(3), 0.1, 0.5)
         assert passed.tolist() == [True, False, False]

@@ -184,8 +184,8 @@ def pretrain(
     """
     flags = {"backbone": backbone, "tree": tree, "init": init, "val": val, "time": time, "steps": steps}
     flags |= {"batch": batch, "seed": seed, "device": device, "precision": precision}
-    flags |= {"high_resolution": high_resolution}
-    settings: Layer = {name: value for name, value in flags.items() if value is not None}
+    given = flags | {"high_resolution": high_resolution}
+    settings: Layer = {name: value for name, value in given.items() if value is not None}
     settings |= {
         "labeled": class_folders,
         "detector": "classifier",

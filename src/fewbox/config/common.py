@@ -147,7 +147,7 @@ class PseudoSettings:
     box_loss: Literal["listen2student", "confidence", "none"] = "listen2student"
     """Which edges of pseudo-labels are learnt: those that pass the gate, all, or none."""
     gate: Literal["teacher-sure", "paper", "relative"] = "teacher-sure"
-    """Listen2Student's rule: the authors' code, their paper, or `margin` as a share of the student's δ."""
+    """Listen2Student's rule: the authors' code, their paper, or a margin in proportion to the student's δ."""
     margin: Share = 0.1
     """By how much the teacher's uncertainty must be under the student's."""
     sure: Share = 0.5

@@ -25,8 +25,8 @@ def paper_gate(teacher: Tensor, student: Tensor, margin: float, sure: float) -> 
 
 
 def relative_gate(teacher: Tensor, student: Tensor, margin: float, sure: float) -> Tensor:
-    """The teacher is surer than the student by a share, which holds however large the errors still are."""
-    return teacher < (1 - margin) * student
+    """The margin holds for a student's δ of `sure`, and scales with it. So the errors may be of any size."""
+    return sure * teacher < (sure - margin) * student
 
 
 GATES = {"teacher-sure": teacher_sure_gate, "paper": paper_gate, "relative": relative_gate}
@@ -91,7 +91,6 @@ UNBIASED_TEACHER_V2 = Method(
             "class_weight": 2.0,
             "box_weight": 1.0,
             "gate": "relative",
-            "margin": 0.2,
             "mask": 0.5,
             "mixup": 0.5,
         }

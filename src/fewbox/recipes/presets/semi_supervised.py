@@ -47,7 +47,6 @@ def resnet50_recipe() -> Layer:
             "ignore_unsure": False,
             "total": "sum",
             "gate": "teacher-sure",
-            "margin": 0.1,
             "mask": 0.0,
             "mixup": 0.0,
         },
