@@ -1,8 +1,11 @@
 import gc
+import logging
 import os
 import sys
+from functools import partialmethod
 from pathlib import Path
 
+import jinja2
 import pytest
 from hypothesis import settings
 
@@ -43,6 +46,25 @@ def tiny():
         "device": "cpu",
         "precision": "fp32",
     }
+
+
+@pytest.fixture
+def slim(monkeypatch):
+    """A narrow RoI head on FCOS, and one small picture in each gallery: the rest of a tiny run costs less."""
+    monkeypatch.setattr("fewbox.models.roi_head.HIDDEN", 32)
+    monkeypatch.setattr("fewbox.report.pictures.MAX_PICTURES", 1)
+    monkeypatch.setattr("fewbox.report.pictures.SIDE", 96)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_repeated_work(tmp_path_factory):
+    """Compile the report's templates once, and keep pytest's handler from logging each step of an export."""
+    compiled = jinja2.FileSystemBytecodeCache(tmp_path_factory.mktemp("templates"))
+    environment = partialmethod(jinja2.Environment.__init__, bytecode_cache=compiled)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jinja2.Environment, "__init__", environment)
+        patch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda _: None)
+        yield
 
 
 def pytest_runtest_setup(item):

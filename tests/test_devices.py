@@ -36,7 +36,7 @@ class ForgetfulBackward(torch.autograd.Function):
 
 
 @pytest.fixture
-def device(monkeypatch):
+def device(monkeypatch, slim):
     monkeypatch.setattr("fewbox.report.page.write_report", lambda *_, **__: None)
     monkeypatch.setattr("fewbox.models.fcos_head.CLASS_PRIOR", 0.4)  # so a new teacher gives pseudo-labels
     with pretend_device() as name:

@@ -21,7 +21,7 @@ PAGES = [
     ROOT / "README.md",
     *(page for page in sorted(ROOT.glob("docs/**/*.md")) if page.stem != "protocols"),
 ]
-SMALL = {"backbone": "test_convnext", "image_size": 64, "batch": 2, "device": "cpu", "precision": "fp32"}
+SMALL = {"backbone": "test_resnet", "image_size": 64, "batch": 2, "device": "cpu", "precision": "fp32"}
 SMALL_NETWORK = {"weights": "random", "width": 16}
 
 
@@ -61,7 +61,12 @@ def home(shapes, tmp_path_factory):
             [*stream.encode(av.VideoFrame.from_image(Image.open(folder / "part.jpg"))), *stream.encode()]
         )
     (folder / "small.yaml").write_text(yaml.safe_dump({"network": SMALL_NETWORK}))
-    fewbox.train(labeled=folder / "my-data", out=folder / "run", steps=3, network=SMALL_NETWORK, **SMALL)
+    plain = {
+        "method": "supervised",
+        "network": SMALL_NETWORK | {"vote_iou": 0},
+        "fcos": {"regions": 0, "depth": 0},
+    }
+    fewbox.train(labeled=folder / "my-data", out=folder / "run", steps=3, **plain | SMALL)  # quick to export
     return folder
 
 
@@ -81,7 +86,7 @@ def forget_outputs(words):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.stem)
-def test_every_example_of_the_page_runs(page, home, tmp_path, monkeypatch):
+def test_every_example_of_the_page_runs(page, home, slim, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
     train, small = (
         fewbox.train,

@@ -116,7 +116,7 @@ def test_pseudo_labels_lie_on_their_objects_in_what_the_student_sees(
     assert any(each.get("loss/pseudo/class", each.get("loss/unlabeled/class", 0)) > 0 for each in values)
 
 
-def test_an_ensemble_of_two_backbones_teaches_a_third_model(data, tmp_path, monkeypatch):
+def test_an_ensemble_of_two_backbones_teaches_a_third_model(data, slim, tmp_path, monkeypatch):
     def distil(run, method):
         labeled = Phase("labels", supervised_losses, {"labeled": run.data.labeled})
         student = run.start(settings := choose(run, method), labeled)
@@ -142,7 +142,7 @@ def test_an_ensemble_of_two_backbones_teaches_a_third_model(data, tmp_path, monk
     )
 
 
-def test_autos_unlabeled_images_teach_it_what_its_labels_cannot(data, tmp_path, monkeypatch):
+def test_autos_unlabeled_images_teach_it_what_its_labels_cannot(data, slim, tmp_path, monkeypatch):
     """Four labeled images show few places and sizes. The teacher is always right, so that the gap is wide."""
     oracle = DetectionsFile(data["unlabeled"] / "labels.json", read_dataset(data["unlabeled"]))
     monkeypatch.setattr("fewbox.recipes.auto.with_tta", lambda _: oracle)

@@ -6,35 +6,34 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import save_file
 
 import fewbox
 from fewbox.core import ranks
-from fewbox.models import fcos_head
 from fewbox.training.trainer import Trainer
 
-fcos_head.CLASS_PRIOR = 0.4  # so that even a new teacher gives pseudo-labels
-gradients = Trainer.gradients
 
-
-def run(out, settings, fault=None):
-    steps = []
+def run(patch, out, settings, fault=None):
+    steps, seen, gradients = [], {}, Trainer.gradients
 
     def watched(self, stage, parts, progress):
         steps.append(self)
         if ranks.index() == 1 and fault:
             parts = [spoil(part, fault, len(steps), out) for part in parts]
         result = gradients(self, stage, parts, progress)
-        seen = {f"gradient/{index}": p.grad for index, p in enumerate(self.trained) if p.grad is not None}
-        seen |= {f"teacher/{name}": value for name, value in self.teacher.state_dict().items()}
-        save_file(
-            {name: value.contiguous() for name, value in seen.items()}, f"{out}.{ranks.index()}.safetensors"
-        )
+        now = {f"gradient/{index}": p.grad for index, p in enumerate(self.trained) if p.grad is not None}
+        now |= {f"teacher/{name}": value for name, value in self.teacher.state_dict().items()}
+        seen.update({name: value.contiguous().clone() for name, value in now.items()})
         return result
 
-    Trainer.gradients = watched
+    patch.setattr(Trainer, "gradients", watched)
+    patch.setattr("fewbox.models.fcos_head.CLASS_PRIOR", 0.4)  # so even a new teacher gives pseudo-labels
+    patch.setattr("fewbox.models.roi_head.HIDDEN", 32)
+    patch.setattr("fewbox.report.pictures.MAX_PICTURES", 1)
     fewbox.train(out=out, **settings)
+    save_file(seen, f"{out}.{ranks.index()}.safetensors")
 
 
 def spoil(batch, fault, step, out):
@@ -60,4 +59,5 @@ def spoil(batch, fault, step, out):
 if __name__ == "__main__":
     with ranks.joined():
         for job in json.loads(Path(sys.argv[1]).read_text()):
-            run(**job)
+            with pytest.MonkeyPatch.context() as patch:
+                run(patch, **job)

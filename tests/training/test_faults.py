@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -19,7 +20,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
-from training.test_runs import same_weights
+from training.test_runs import TWO_STAGE, same_weights
 
 import fewbox
 from fewbox.cli import main
@@ -59,15 +60,8 @@ def crash():
 
 def recipe(tiny, method):
     """Thresholds so low that even this teacher gives pseudo-labels."""
-    detector = "faster-rcnn" if method in ("strong-weak", "soft-teacher") else "fcos"
-    pseudo = {"threshold": 0.06} if detector == "faster-rcnn" else {}
-    return tiny | {
-        "method": method,
-        "detector": detector,
-        "steps": 9,
-        "checkpoint_every": 2,
-        "pseudo": pseudo,
-    }
+    own = TWO_STAGE | {"pseudo": {"threshold": 0.06}} if method in ("strong-weak", "soft-teacher") else {}
+    return tiny | own | {"method": method, "steps": 9, "checkpoint_every": 2}
 
 
 @pytest.fixture
@@ -113,25 +107,30 @@ def test_resume_is_exact_from_a_labelling_pass_or_a_write(
     assert same_weights(tmp_path / "whole", tmp_path / "cut")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_a_model_a_report_and_the_way_on(shapes, tiny, tmp_path, monkeypatch, number):
-    fewbox.train(labeled=shapes, out=tmp_path / "whole", steps=8, **tiny)
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(Interrupted, match=r"fewbox train --resume ['\"].*my run['\"]"),
+def test_a_signal_leaves_a_model_a_report_and_the_way_on(shapes, tiny, tmp_path, monkeypatch):
+    settings, run = tiny | {"labeled": shapes, "steps": 8}, tmp_path / "my run"
+    fewbox.train(out=tmp_path / "whole", **settings)
+    for number, steps, given in (
+        (signal.SIGINT, 2, {"out": run} | settings),
+        (signal.SIGTERM, 4, {"resume": run}),
     ):
-        at_call(patch, Trainer, "step", 4, lambda: signal.raise_signal(number))
-        fewbox.train(labeled=shapes, out=tmp_path / "my run", steps=8, **tiny)
-    assert json.loads((tmp_path / "my run" / "metrics.json").read_text())["steps"] == 4
-    assert fewbox.load(tmp_path / "my run").classes == ("bolt", "nut", "washer")
-    assert "interrupted" in (tmp_path / "my run" / "report.html").read_text()
-    fewbox.train(resume=tmp_path / "my run")
-    assert same_weights(tmp_path / "whole", tmp_path / "my run")
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(Interrupted, match=r"fewbox train --resume ['\"].*my run['\"]"),
+        ):
+            at_call(patch, Trainer, "step", 2, partial(signal.raise_signal, number))
+            fewbox.train(**given)
+        assert json.loads((run / "metrics.json").read_text())["steps"] == steps
+        assert fewbox.load(run).classes == ("bolt", "nut", "washer")
+        assert "interrupted" in (run / "report.html").read_text("utf-8")
+    fewbox.train(resume=run)
+    assert same_weights(tmp_path / "whole", run)
 
 
 def test_sigkill_leaves_no_process_and_no_lock(shapes, tiny, tmp_path):
+    tiny["fcos"] = {"regions": 0}  # the other process would give the RoI head its full width
     (tmp_path / "tiny.yaml").write_text(
-        yaml.safe_dump(tiny | {"labeled": str(shapes), "steps": 40, "checkpoint_every": 1})
+        yaml.safe_dump(tiny | {"labeled": str(shapes), "steps": 20, "checkpoint_every": 1})
     )
     command = [
         sys.executable,
@@ -209,8 +208,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(shapes, tiny, tmp_path, mon
 
 
 def poison(monkeypatch, steps):
-    """Make the box loss NaN at some steps, counted from 0 after the trial of memory."""
-    original, calls = Fcos.box_losses, iter(range(-1, 10**9))
+    """Make the box loss NaN at some steps, counted from 0."""
+    original, calls = Fcos.box_losses, iter(range(10**9))
 
     def losses(self, matches):
         found = original(self, matches)
@@ -238,6 +237,7 @@ def test_a_non_finite_step_changes_nothing_and_many_stop_the_run(shapes, tiny, t
 
 
 def test_a_batch_that_does_not_fit_is_accumulated_in_parts(shapes, tiny, tmp_path, monkeypatch):
+    del tiny["parts"]
     monkeypatch.setattr(memory, "heaviest_image_bytes", lambda *_: 3 * 2**30)
     monkeypatch.setattr(memory, "free_memory", lambda *_: 8 * 2**30)
     run = fewbox.train(
@@ -274,8 +274,8 @@ def test_backbone_weights_come_from_a_local_file(shapes, tiny, tmp_path):
 
     source = timm.create_model("test_convnext").state_dict()
     save_file(source, tmp_path / "local.safetensors")
-    network = {"weights": str(tmp_path / "local.safetensors")}
-    fewbox.train(labeled=shapes, out=tmp_path / "run", steps=3, **tiny | {"network": network})
+    own = {"backbone": "test_convnext", "network": {"weights": str(tmp_path / "local.safetensors")}}
+    fewbox.train(labeled=shapes, out=tmp_path / "run", steps=3, **tiny | own)
     assert torch.equal(
         load_file(tmp_path / "run" / "model.safetensors")["backbone.body.stem_0.weight"],
         source["stem.0.weight"],
@@ -336,23 +336,25 @@ def test_gradients_of_repeated_indices_do_not_depend_on_threads():
     assert torch.get_deterministic_debug_mode() == 0
 
 
-@pytest.mark.parametrize("step", [2, 8])
-def test_a_run_that_is_killed_in_its_trial_repeats_no_step(shapes, tiny, tmp_path, monkeypatch, step):
+def test_a_run_that_is_killed_in_its_trial_repeats_no_step(shapes, tiny, tmp_path, monkeypatch):
+    del tiny["parts"]
     monkeypatch.setattr(trial, "TRIAL_SHARE", 0.25)
     monkeypatch.setattr(trial, "STEPS", (1, 3))
-    monkeypatch.setattr("fewbox.recipes.choices.NETWORKS", [Networks(0, "test_convnext", "test_vit", 16)])
+    monkeypatch.setattr("fewbox.recipes.choices.NETWORKS", [Networks(0, "test_resnet", "test_vit", 16)])
     monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
-    scores, try_out = {"test_convnext": (0.2, 0.2, 0.2), "test_vit": (0.4, 0.4, 0.1)}, trial.try_out
+    scores, try_out = {"test_resnet": (0.2, 0.2, 0.2), "test_vit": (0.4, 0.4, 0.1)}, trial.try_out
     monkeypatch.setattr(
         trial, "try_out", lambda run, own, end: try_out(run, own, end) and scores[own.backbone]
     )
     settings = {name: value for name, value in tiny.items() if name not in ("backbone", "network")}
     settings |= {"labeled": shapes, "steps": 12, "checkpoint_every": 1}
     assert fewbox.train(out=tmp_path / "whole", **settings).metrics["steps"] == 6 + 3 + 12
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        at_call(patch, Trainer, "step", step, crash)
-        fewbox.train(out=tmp_path / "cut", **settings)
-    at_call(monkeypatch, Trainer, "step", 21 - step + 2, crash)
+    # It dies in step 2, which is the first candidate's, and then in step 8, which is the second's.
+    for call, given in (2, {"out": tmp_path / "cut"} | settings), (7, {"resume": tmp_path / "cut"}):
+        with monkeypatch.context() as patch, pytest.raises(Crash):
+            at_call(patch, Trainer, "step", call, crash)
+            fewbox.train(**given)
+    at_call(monkeypatch, Trainer, "step", 21 - 7 + 1, crash)
     assert fewbox.train(resume=tmp_path / "cut").metrics["backbone"] == "test_vit"
     augment = yaml.safe_load((tmp_path / "cut" / "config.yaml").read_text())["augment"]
     assert (augment["flip"], augment["upside_down"]) == (0.5, 0)
@@ -374,6 +376,7 @@ def test_the_api_leaves_the_callers_process_as_it_was(shapes, tiny, tmp_path, mo
         generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
         return generators, dict(os.environ), (torch.full((2**17,), 1e-39) * 2).min().item()
 
+    del tiny["parts"]
     monkeypatch.setattr(system_memory, "GLIBC", libc := Mock())
     fewbox.train(labeled=shapes, out=tmp_path / "warm", steps=1, **tiny)  # torch sets variables as it imports
     torch.manual_seed(5)

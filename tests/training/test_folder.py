@@ -118,7 +118,7 @@ def test_a_run_from_init_that_is_killed_in_its_trial_keeps_that_models_network(
         at_call(patch, Trainer, "step", 1, crash)
         fewbox.train(out=tmp_path / "next", steps=4, batch=2, **again)
     metrics = fewbox.train(resume=tmp_path / "next").metrics
-    assert (metrics["backbone"], metrics["stages"][0]["name"]) == ("test_convnext", "trial of test_convnext")
+    assert (metrics["backbone"], metrics["stages"][0]["name"]) == ("test_resnet", "trial of test_resnet")
 
 
 def test_a_runs_caches_go_when_it_ends(quick, tmp_path, monkeypatch):
@@ -128,6 +128,7 @@ def test_a_runs_caches_go_when_it_ends(quick, tmp_path, monkeypatch):
         readers.append(weakref.ref(reader := reader_for(*given)))
         return reader
 
+    del quick["parts"]
     monkeypatch.setattr(Run, "reader_for", watched)
     gc.disable()
     try:

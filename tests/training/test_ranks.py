@@ -3,35 +3,49 @@
 import json
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from training import rank_worker
+from training.test_runs import TWO_STAGE
 
 from fewbox.recipes.table import METHODS
 
 WORKER = str(Path(__file__).with_name("rank_worker.py"))
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+TORCHRUN = str(Path(__file__).with_name("torchrun.py"))
 ENVIRONMENT = os.environ | {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
 }
+pytestmark = pytest.mark.skipif(
+    sys.platform == "win32", reason="torchrun needs libuv, which torch lacks there"
+)
 DETECTING_METHODS = [name for name in METHODS if name != "pretrain"]
 
 
-def rendezvous():
+def torchrun(nodes, flags, jobs):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        return ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"]
+        flags += f" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free.getsockname()[1]} --rdzv-id job"
+    flags += f" --nnodes {nodes} --local-addr 127.0.0.1"
+    launcher = psutil.Popen(
+        [sys.executable, TORCHRUN, str(nodes), *flags.split(), WORKER, jobs], env=ENVIRONMENT
+    )
+    try:
+        assert launcher.wait(500) == 0
+    finally:
+        for process in (*launcher.children(recursive=True), launcher) if launcher.is_running() else ():
+            process.kill()
 
 
 def settings(shapes, **changes):
     network = {"weights": "random", "width": 16}
     tiny = {
-        "backbone": "test_convnext",
+        "backbone": "test_resnet",
         "network": network,
         "image_size": 64,
         "device": "cpu",
@@ -62,20 +76,24 @@ def runs(shapes, tmp_path_factory):
     plain = {
         "optimizer": {"name": "sgd"},
         "method": "unbiased-teacher-v2",
+        "backbone": "test_convnext",
         "steps": 2,
-        "pseudo": {"margin": 0},
+        "pseudo": {"margin": 0, "mask": 0, "mixup": 0},  # which each rank draws for itself
     }
     jobs = {"compared": {"settings": settings(shapes, **plain)}}
-    subprocess.run([sys.executable, WORKER, write_jobs(one, jobs)], env=ENVIRONMENT, check=True, timeout=200)
+    with pytest.MonkeyPatch.context() as patch:
+        rank_worker.run(patch, one / "compared", **jobs["compared"])
 
     for method in DETECTING_METHODS:
-        detector = "faster-rcnn" if method in ("strong-weak", "soft-teacher") else "fcos"
-        jobs[method] = {"settings": settings(shapes, method=method, detector=detector)}
-        jobs[f"{method} without boxes"] = jobs[method] | {"fault": "no boxes"}
-    darknet = settings(shapes, method="supervised", detector="yolov2", backbone="darknet19", steps=3)
-    jobs |= {"nan": {"settings": darknet, "fault": "nan"}, "parts": {"settings": settings(shapes, parts=2)}}
-    command = [*TORCHRUN, *rendezvous(), "--nproc-per-node", "2", WORKER, write_jobs(two, jobs)]
-    subprocess.run(command, env=ENVIRONMENT, check=True, timeout=500)
+        detector = TWO_STAGE if method in ("strong-weak", "soft-teacher") else {}
+        jobs[method] = {"settings": settings(shapes, method=method, **detector)}
+        jobs[f"{method} without boxes"] = {
+            "settings": jobs[method]["settings"] | {"parts": 1},
+            "fault": "no boxes",
+        }
+    with_norm = settings(shapes, method="supervised", detector="yolov2", yolov2={"norm": "batch"}, steps=3)
+    jobs |= {"nan": {"settings": with_norm, "fault": "nan"}, "parts": {"settings": settings(shapes, parts=2)}}
+    torchrun(1, "--nproc-per-node 2", write_jobs(two, jobs))
     return one, two
 
 
@@ -93,6 +111,7 @@ def test_two_ranks_give_the_gradients_of_one_process(runs):
 def test_the_run_finishes_with_identical_finite_teachers(runs, name):
     first, second = (seen(runs[1], name, rank, "teacher") for rank in (0, 1))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert name != "nan" or any(key.endswith("running_var") for key in first)
     assert all(
         tensor.isfinite().all() for tensor in load_file(runs[1] / name / "checkpoint.safetensors").values()
     )
@@ -101,14 +120,7 @@ def test_the_run_finishes_with_identical_finite_teachers(runs, name):
 
 def test_two_nodes_go_on_from_the_checkpoint_when_a_worker_is_killed(shapes, tmp_path):
     job = {"settings": settings(shapes, method="supervised", steps=6, checkpoint_every=2), "fault": "die"}
-    command = [*TORCHRUN, *rendezvous(), "--nnodes", "2", "--max-restarts", "3", "--rdzv-id", "job"]
-    command += [WORKER, write_jobs(tmp_path, {"run": job})]
-    nodes = [subprocess.Popen(command, env=ENVIRONMENT) for _ in range(2)]
-    try:
-        assert [node.wait(200) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
+    torchrun(2, "--max-restarts 3", write_jobs(tmp_path, {"run": job}))
     assert (tmp_path / "run.died").exists()
     history = json.loads((tmp_path / "run" / "metrics.json").read_text())["history"]
     assert [point["step"] for point in history] == [1, 2, 3, 4, 5, 6]

@@ -31,6 +31,8 @@ from fewbox.recipes.table import METHODS
 from fewbox.recipes.trial import settings_with
 from fewbox.runs.config_file import read_config
 
+TWO_STAGE = {"detector": "faster-rcnn", "faster_rcnn": {"hidden": 32, "proposals": 32, "regions": 16}}
+
 
 def auto_settings(samples, backbone, **given):
     """What `auto` chooses for those labeled images."""
@@ -62,8 +64,13 @@ def class_folders(shapes, tmp_path):
 
 
 def test_the_default_run_learns_from_one_half_labelled_folder(shapes, tiny, tmp_path):
-    settings = tiny | {"image_size": 96, "batch": 4, "unlabeled_batch": 2, "backbone": "resnet18.a1_in1k"}
-    run = fewbox.train(labeled=shapes, out=tmp_path, steps=150, **settings | {"network": {"width": 32}})
+    settings = tiny | {
+        "image_size": 96,
+        "batch": 4,
+        "unlabeled_batch": 2,
+        "backbone": "convnext_atto.d2_in1k",
+    }
+    run = fewbox.train(labeled=shapes, out=tmp_path, steps=90, **settings | {"network": {"width": 32}})
     assert run.metrics["images"] == {"labeled": 17, "held_out": 3, "unlabeled": 20, "tagged": 0}
     assert [stage["name"] for stage in run.metrics["stages"] if stage["steps"]][:2] == [
         "labels alone",
@@ -73,7 +80,7 @@ def test_the_default_run_learns_from_one_half_labelled_folder(shapes, tiny, tmp_
     assert max(point["values"].get("pseudo_boxes", 0) for point in run.metrics["history"]) > 0
     assert fewbox.evaluate(shapes, model=tmp_path).AP50 > 0.4
     assert fewbox.load(tmp_path).threshold == run.metrics["threshold"]
-    assert json.loads((tmp_path / "metrics.json").read_text())["steps"] == 150
+    assert json.loads((tmp_path / "metrics.json").read_text())["steps"] == 90
 
 
 def test_a_step_of_the_preset_has_three_student_images_for_each_teacher_image(shapes, tiny, tmp_path):
@@ -142,7 +149,8 @@ def test_a_frozen_vit_trains_on_the_features_that_it_later_predicts_from(shapes,
 def test_tags_and_unlabeled_images_join_one_run(shapes, tiny, tmp_path, detector):
     tags = tmp_path / "tags.csv"
     tags.write_text("image,tag\n" + "".join(f"{shapes}/00{number}.jpg,screw\n" for number in range(20, 30)))
-    run = fewbox.train(labeled=shapes, tagged=tags, detector=detector, out=tmp_path / "run", steps=6, **tiny)
+    tiny |= TWO_STAGE if detector == "faster-rcnn" else {"detector": detector}
+    run = fewbox.train(labeled=shapes, tagged=tags, out=tmp_path / "run", steps=6, **tiny)
     assert run.metrics["images"] == {"labeled": 17, "held_out": 3, "unlabeled": 10, "tagged": 10}
     assert any(point["values"].get("loss/class/tag", 0) > 0 for point in run.metrics["history"])
     assert run.metrics["kept"] == "all images"  # the first model knows no screw, whatever it scores

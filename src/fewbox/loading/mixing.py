@@ -115,7 +115,7 @@ def mix(
         images, targets = mixup(
             images, targets, chosen, following(plain[0], places), following(plain[1], places)
         )
-    return images, replace(targets, boxes=targets.boxes.compact())
+    return plain if images is plain[0] else (images, replace(targets, boxes=targets.boxes.compact()))
 
 
 def mix_views(
