@@ -9,13 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from common import print_table
-from rows import files, overhead, predicting, training, views
+from rows import files, machines, overhead, predicting, training, views
 
 ROWS = {
     "fcos": partial(training.preset, "fcos"),
     "faster-rcnn": partial(training.preset, "faster-rcnn"),
     "soft-teacher": training.soft_teacher,
     "gpu": training.on_gpu,
+    "memory": training.memory,
+    "busy": machines.busy,
+    "loader": machines.loader,
     "overhead": overhead.rows,
     "views": views.rows,
     "predict": predicting.beside_torchvision,

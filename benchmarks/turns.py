@@ -21,11 +21,13 @@ class Turns:
     def __init__(self):
         self.answers = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)  # whatever else is printed
+        self.at_exit = lambda: None
 
     def report(self, seconds):
         """Wait for the next turn. The process ends if there is none."""
         print(json.dumps([seconds, peak_gb()]), file=self.answers)
         if not sys.stdin.readline():
+            self.at_exit()
             os._exit(0)
 
     def __iter__(self):
@@ -65,8 +67,12 @@ class Side:
         print(file=self.process.stdin, flush=True)
         self.seconds.append(self.answer())
 
+    @property
+    def median(self):
+        return statistics.median(self.seconds)
+
     def __str__(self):
-        return f"{statistics.median(self.seconds):.3g}"
+        return f"{self.median:.3g}"
 
 
 def alternate(turns, *sides):

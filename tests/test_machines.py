@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fewbox
+from fewbox.config import Settings
 from fewbox.core import control_groups, hardware, system_cpu, system_memory
 from fewbox.training import memory
 from fewbox.training.trainer import Trainer
@@ -25,7 +26,7 @@ def limit(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=256e9, available=200e9))
-    unset = ("OMP_", "GOMP_", "KMP_", "FEWBOX_")
+    unset = ("OMP_", "GOMP_", "FEWBOX_")
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.startswith(unset)})
 
     def write(files, memberships="0::/jobs/7\n"):
@@ -89,10 +90,15 @@ def test_the_caches_take_what_memory_is_left(limit, gigabytes, ranks, caches):
     assert both / 1e9 == pytest.approx(caches, abs=0.01)
 
 
-def test_a_step_leaves_room_for_the_cache(limit, monkeypatch):
+@pytest.mark.parametrize(("cache", "parts"), [(0, 2), (1.5e9, 4), (3e9, 8)])
+def test_a_batch_is_split_to_leave_room_for_the_cache(limit, monkeypatch, cache, parts):
+    """Of 4 GB, 3 are planned with and 0.8 are in use. Eight images take 2.4, and one always has room."""
     os.environ["FEWBOX_MEMORY_GB"] = "4"
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=0.8e9, vms=0))
-    assert memory.free_memory(torch.device("cpu"), 10**9) == 1.2e9
+    monkeypatch.setattr(memory, "heaviest_image_bytes", lambda *_: 0.3e9)
+    reader, cpu = SimpleNamespace(room=cache), hardware.Hardware.choose("cpu")
+    trainer = SimpleNamespace(settings=Settings(batch=8), trained=[], reader=reader, hardware=cpu)
+    assert memory.parts_that_fit(trainer, SimpleNamespace(sources=["labeled"])) == parts
 
 
 def test_a_size_of_memory_that_is_no_number_is_named(limit):
@@ -124,7 +130,7 @@ def test_memory_that_torch_keeps_for_reuse_counts_as_free(monkeypatch):
     cached = [6e9]
     monkeypatch.setattr(torch.cuda, "empty_cache", cached.clear)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (7e9 - sum(cached), 8e9))
-    assert memory.free_memory(torch.device("cuda"), 10**9) == 7e9
+    assert memory.free_memory(torch.device("cuda")) == 7e9
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,11 @@ SOFT_TEACHER_BATCH = 1, 4  # labeled and unlabeled, as on each GPU of MMDetectio
 def train_watched(watch, **settings):
     """Train, with `watch(stage, take_step)` in the place of each step."""
     import fewbox
-    from fewbox.training.trainer import Trainer
 
     fewbox.keep_freed_memory()  # as the command does
+    fewbox.share_cores()
+    from fewbox.training.trainer import Trainer
+
     step = Trainer.step
     Trainer.step = lambda self, stage, *rest: watch(stage, lambda: step(self, stage, *rest))
     fewbox.train(**settings, checkpoint_every=10**6, overwrite=True)
@@ -39,6 +41,10 @@ def our_steps(turns, data, settings):
             ends[:] = [time.perf_counter()]
         return result
 
+    train_on(data, watch, settings)
+
+
+def train_on(data, watch, settings):
     sources = {"labeled": f"{data}/labeled.json", "unlabeled": f"{data}/unlabeled.txt"}
     short = {"image_size": WIDTH, "steps": 1000, "pseudo": {"burn_in": 0.0}}
     train_watched(watch, **sources, **short, **settings, out=Path(data, f"run-{time.time_ns()}"))
@@ -100,8 +106,8 @@ def mmdet_steps(turns):
         optimizer.step()
 
 
-def ours(folder, **settings):
-    return Side(our_steps, (split("bccd", 0.5, 0, folder), {"batch": 4, "device": "cpu"} | settings))
+def ours(folder, work=our_steps, **settings):
+    return Side(work, (split("bccd", 0.5, 0, folder), {"batch": 4, "device": "cpu"} | settings))
 
 
 def preset(detector, folder, turns):
@@ -115,6 +121,24 @@ def preset(detector, folder, turns):
     )
     yield line(f"A step of `{name}`", "torchvision", own, plain, tuned, memory=True)
     yield line("The same in fp32", "torchvision", own_fp32, plain, memory=True)
+
+
+def our_peak(turns, data, settings):
+    """Steps at the peers' size, the first of which has no optimizer's state yet."""
+
+    def watch(_, take_step):
+        started, result = time.perf_counter(), take_step()
+        turns.report(time.perf_counter() - started)
+        return result
+
+    train_on(data, watch, settings | {"augment": {"scale": (1, 1)}})
+
+
+def memory(folder, turns):
+    for detector in ("fcos", "faster-rcnn"):
+        name = f"unbiased-teacher-v2-{detector}"
+        sides = alternate(turns, ours(folder, our_peak, preset=name), Side(stock_steps, (detector, False)))
+        yield line(f"A step of `{name}` at 384 px alone", "torchvision", *sides, memory=True)
 
 
 def soft_teacher(folder, turns):

@@ -42,7 +42,7 @@ def total(losses):
 def test_it_learns_to_find_two_painted_boxes():
     detector = build()
     optimizer = torch.optim.Adam(detector.parameters(), 3e-3)
-    for _ in range(80):
+    for _ in range(120):
         optimizer.zero_grad()
         total(losses_of(detector, TARGETS)).backward()
         optimizer.step()

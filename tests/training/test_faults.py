@@ -238,14 +238,15 @@ def test_a_non_finite_step_changes_nothing_and_many_stop_the_run(shapes, tiny, t
 
 def test_a_batch_that_does_not_fit_is_accumulated_in_parts(shapes, tiny, tmp_path, monkeypatch):
     del tiny["parts"]
+    monkeypatch.setattr(memory, "allowed_bytes", lambda: float("inf"))
     monkeypatch.setattr(memory, "heaviest_image_bytes", lambda *_: 3 * 2**30)
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 8 * 2**30)
+    monkeypatch.setattr(memory, "free_memory", lambda _: 8 * 2**30)
     run = fewbox.train(
         labeled=shapes, out=tmp_path / "run", method="supervised", steps=2, **tiny | {"batch": 8}
     )
     assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["parts"] == 4
     assert run.metrics["student_images_per_step"] == 8
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 2 * 2**30)
+    monkeypatch.setattr(memory, "free_memory", lambda _: 2 * 2**30)
     with pytest.raises(fewbox.InputError, match="Lower --image-size"):
         fewbox.train(labeled=shapes, out=tmp_path / "other", steps=3, **tiny)
 

@@ -7,9 +7,9 @@ import psutil
 
 from fewbox.core.control_groups import cpu_quota
 
-# How long a thread of OpenMP spins before it sleeps: in turns for GNU's, in ms for Intel's and LLVM's.
-# By default it keeps its core for as long as the thread that it waits for has none.
-SHORT_SPINS = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
+# Turns that a thread of GNU's OpenMP spins before it sleeps. With the usual 300,000 it keeps its core for
+# milliseconds, while the thread that it waits for has none.
+SPINS = 300
 
 
 def usable_cores() -> int:
@@ -31,5 +31,4 @@ def share_cores() -> None:
     if threads := fewer_threads():
         os.environ["OMP_NUM_THREADS"] = str(threads)
     if "OMP_WAIT_POLICY" not in os.environ:
-        for name, value in SHORT_SPINS.items():
-            os.environ.setdefault(name, value)
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))

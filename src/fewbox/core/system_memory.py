@@ -36,15 +36,18 @@ def cache_bytes(most: int) -> int:
     return int(most * min(1, max(LEAST_CACHE_SHARE, spare / FULL_CACHE_BYTES)))
 
 
-def free_bytes(reserved: int = 0) -> float:
-    """What this rank may still take, if some bytes of its allowance are `reserved` for later."""
+def used_bytes() -> int:
     if GLIBC:
         GLIBC.malloc_trim(0)  # or what malloc keeps for reuse counts as taken
-    process = psutil.Process()
-    used = process.memory_info()
-    free = min(psutil.virtual_memory().available / ranks.local_count(), allowed_bytes() - used.rss - reserved)
+    return psutil.Process().memory_info().rss
+
+
+def free_bytes() -> float:
+    """What this rank can still take before it is killed or swapped out."""
+    process, share = psutil.Process(), 1 / ranks.local_count()
+    free = min(share * total_bytes() - used_bytes(), share * psutil.virtual_memory().available)
     if hasattr(process, "rlimit") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        return min(free, address_space - used.vms)
+        return min(free, address_space - process.memory_info().vms)
     return free
 
 

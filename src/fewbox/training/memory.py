@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewbox.core import ranks
 from fewbox.core.errors import InputError
-from fewbox.core.system_memory import free_bytes
+from fewbox.core.system_memory import allowed_bytes, free_bytes, used_bytes
 from fewbox.training.trainer import Phase, Trainer
 
 log = logging.getLogger(__name__)
@@ -17,12 +17,12 @@ OVERHEAD = 1.6  # peak memory over that of the tensors kept for the backward pas
 WEIGHT_COPIES = 5  # gradients, two moments, the best weights, and a checkpoint being written
 
 
-def free_memory(device: torch.device, cache: int) -> float:
-    """Bytes that a step may take. `cache` is what the host's memory must still find room for."""
+def free_memory(device: torch.device) -> float:
+    """Bytes that this rank can still take."""
     if device.type == "cuda":
         torch.cuda.empty_cache()  # the driver counts as taken what torch's allocator keeps for reuse
         return torch.cuda.mem_get_info(device)[0]
-    return free_bytes(cache)
+    return free_bytes()
 
 
 def heaviest_image_bytes(trainer: Trainer, phase: Phase) -> float:
@@ -59,15 +59,18 @@ def parts_that_fit(trainer: Trainer, phase: Phase) -> int:
             f"Each of the {ranks.count()} ranks needs an image of each kind. Raise the batch sizes."
         )
     weights = WEIGHT_COPIES * sum(each.nbytes for each in trainer.trained)
-    room = free_memory(trainer.hardware.device, trainer.reader.room) - weights
+    free = planned = free_memory(device := trainer.hardware.device) - weights
+    if device.type != "cuda":  # the step shares its memory with other programs, and with a cache yet to fill
+        planned = min(free, allowed_bytes() - used_bytes() - trainer.reader.room - weights)
     try:
         per_image = heaviest_image_bytes(trainer, phase)
     except torch.OutOfMemoryError:
         per_image = float("inf")
-    if (need := ranks.largest(per_image / max(room, 1))) > 1:
+    if ranks.largest(per_image / max(free, 1)) > 1:
         raise InputError(
             f"One image at a time does not fit in memory. Lower --image-size {trainer.settings.image_size}."
         )
+    need = ranks.largest(per_image / max(planned, 1))
     if (parts := min(int(min(batches)), int(need * max(batches)) + 1)) > 1:
         log.info("To fit in memory, gradients are accumulated over %d parts of each batch.", parts)
     return parts
