@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests' networks are tiny, so a process for each core beats a thread for each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 
 .PHONY: demo test test-oldest bench
 
@@ -21,7 +22,7 @@ test-oldest:
 	.venv-oldest/bin/pytest
 
 # One row: make bench ROW=fcos
-bench: .venv/.dev .peers/python
+bench: .venv/.dev .peers/python .peers/ultralytics
 	$(BIN)/python benchmarks/speed.py $(ROW)
 
 $(BIN)/python:
@@ -38,6 +39,12 @@ $(BIN)/python:
 .peers/python:
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet pycocotools supervision "opencv-python<5" || (rm -r $@ && false)
+
+# It is AGPL, so it has an environment of its own, which borrows torch and OpenVINO from .venv.
+.peers/ultralytics: | .venv/.dev
+	$(BIN)/python -m venv $@
+	$(BIN)/python -c "$(SITE)" > "$$($@/bin/python -c "$(SITE)")/fewbox.pth"
+	$@/bin/python -m pip install --quiet ultralytics nncf || (rm -r $@ && false)
 
 # MMDetection's compiled operators are not on PyPI.
 .peers/mmdet:

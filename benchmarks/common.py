@@ -12,6 +12,7 @@ from pathlib import Path
 DATA = Path(os.environ.get("FEWBOX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 PEERS = Path(__file__).parents[1] / ".peers"  # the Makefile installs them
 PEER_PYTHON, MMDET_PYTHON = (PEERS / name / "bin" / "python" for name in ("python", "mmdet"))
+ULTRALYTICS_PYTHON = PEERS / "ultralytics" / "bin" / "python"
 FEWBOX = [sys.executable, "-m", "fewbox"]
 # For each data set: what is trained on, and the flags of `eval` for images that no run sees.
 DATA_SETS = {

@@ -6,10 +6,11 @@ python benchmarks/speed.py [--turns 3] [ROW...]
 import argparse
 import tempfile
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from common import print_table
-from rows import files, machines, overhead, predicting, training, views
+from rows import deploying, files, machines, overhead, predicting, training, views
 
 ROWS = {
     "fcos": partial(training.preset, "fcos"),
@@ -29,8 +30,11 @@ ROWS = {
     "reading": files.reading,
     "anchors": files.anchors,
     "start": files.start,
+    "deploy": deploying.speed,
+    "exports": deploying.accuracy,
 }
 HEADER = ["Work", "Against", "Our seconds", "Its seconds", "Its over ours", "The same in 16 bits", "Peak GB"]
+OWN_HEADERS = {"exports": deploying.ACCURACY_HEADER}
 
 
 def measured(names, turns):
@@ -46,7 +50,9 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {', '.join(unknown)}")
-    print_table(HEADER, measured(options.rows or ROWS, options.turns))
+    for header, names in groupby(options.rows or ROWS, lambda name: OWN_HEADERS.get(name, HEADER)):
+        print_table(header, measured(names, options.turns))
+        print()
 
 
 if __name__ == "__main__":

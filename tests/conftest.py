@@ -12,6 +12,7 @@ from hypothesis import settings
 from fewbox.core.system_memory import keep_freed_memory
 from fewbox.datasets.synthetic import write_scenes
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime as a user's program would
 gc.set_threshold(100_000)  # torch leaves a million objects, which a full collection walks each time
 keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from fewbox.api.data import convert as convert
     from fewbox.api.data import split as split
     from fewbox.api.demo import demo as demo
-    from fewbox.api.inference import export as export
+    from fewbox.api.exporting import export as export
     from fewbox.api.inference import load as load
-    from fewbox.api.inference import predict as predict
     from fewbox.api.inference import suggest as suggest
+    from fewbox.api.predicting import predict as predict
     from fewbox.api.scoring import evaluate as evaluate
     from fewbox.api.training import Run as Run
     from fewbox.api.training import pretrain as pretrain
@@ -46,11 +46,11 @@ _MODULES = {
     "convert": "api.data",
     "demo": "api.demo",
     "evaluate": "api.scoring",
-    "export": "api.inference",
+    "export": "api.exporting",
     "import_darknet": "api.yolo",
     "keep_freed_memory": "core.system_memory",
     "load": "api.inference",
-    "predict": "api.inference",
+    "predict": "api.predicting",
     "pretrain": "api.training",
     "share_cores": "core.system_cpu",
     "split": "api.data",

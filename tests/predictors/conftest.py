@@ -1,24 +1,30 @@
+from pathlib import Path
+
 import pytest
 import torch
-from predictors.colours import CLASSES, THRESHOLD, Colours
+from predictors.colours import BLUE, GREEN, RED, scene, use_colours
 
-from fewbox.config import Settings
 from fewbox.config.parsing import to_settings
 from fewbox.core.hardware import Hardware
-from fewbox.models import DETECTORS, create_detector
+from fewbox.models import create_detector
 from fewbox.predictors.model import Model
 
 
 @pytest.fixture
 def colours(tmp_path, monkeypatch):
     """The file of a `Colours` model of 96 px, trained on images of 192 px. Tests run in its folder."""
-    monkeypatch.setitem(DETECTORS, "fcos", Colours)
-    monkeypatch.setattr("fewbox.models.create_backbone", lambda *_: None)
     monkeypatch.chdir(tmp_path)
-    settings = Settings(image_size=96)
-    detector = create_detector(settings, CLASSES, None)
-    Model(detector, settings, Hardware.choose("cpu"), THRESHOLD, source_size=192).save(tmp_path / "colours")
+    use_colours(monkeypatch).save(tmp_path / "colours")
     return "colours"
+
+
+@pytest.fixture
+def photos(colours):
+    """Two images of one name, and one with nothing in it."""
+    for name, boxes in {"a/1": {"red": RED, "blue": BLUE}, "b/1": {"green": GREEN}, "b/2": {}}.items():
+        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
+        scene((96, 64), **boxes).save(f"photos/{name}.png")
+    return Path("photos")
 
 
 @pytest.fixture

@@ -4,53 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
-from predictors.colours import scene
+from predictors.colours import BLUE, GREEN, RED, run, scene, write_truth, write_video
 from pycocotools.coco import COCO
 
 import fewbox
-from fewbox.cli import main
 from fewbox.datasets.formats import FORMATS
 from fewbox.datasets.images import list_images
 from fewbox.datasets.read import read_dataset
-
-RED, GREEN, BLUE = (10, 20, 40, 60), (50, 10, 90, 30), (60, 40, 80, 60)
-
-
-def run(line):
-    return main(line.split())
-
-
-@pytest.fixture
-def photos(colours):
-    """Two images of one name, and one with nothing in it."""
-    for name, boxes in {"a/1": {"red": RED, "blue": BLUE}, "b/1": {"green": GREEN}, "b/2": {}}.items():
-        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
-        scene((96, 64), **boxes).save(f"photos/{name}.png")
-    return Path("photos")
-
-
-def write_truth(path, boxes, score=None):
-    """`boxes` maps each file name to its classes and their corners."""
-    names = list(dict.fromkeys(name for each in boxes.values() for name in each))
-    rows = [(at, name, box) for at, each in enumerate(boxes.values()) for name, box in each.items()]
-    content = {
-        "images": [{"id": at, "file_name": name, "width": 96, "height": 64} for at, name in enumerate(boxes)],
-        "categories": [{"id": at + 1, "name": name} for at, name in enumerate(names)],
-        "annotations": [
-            {
-                "image_id": at,
-                "category_id": names.index(name) + 1,
-                "bbox": [x, y, right - x, bottom - y],
-                "score": score,
-            }
-            for at, name, (x, y, right, bottom) in rows
-        ],
-    }
-    Path(path).write_text(json.dumps(content))
 
 
 def test_predict_writes_a_whole_coco_file(photos):
@@ -153,22 +116,14 @@ def test_a_large_image_is_taken_whole_and_tiles_are_mentioned(colours, capsys, c
     assert 1 in fewbox.predict(colours, "large.png", out="tiled.json", tile=True).dataset.samples[0].labels
 
 
-def write_video(path, frames):
-    with av.open(path, "w") as container:
-        stream = container.add_stream("ffv1", 10, width=96, height=64, pix_fmt="bgr0")
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
-        container.mux(stream.encode())
-
-
 def test_video(colours):
-    write_video("clip.mkv", [scene((96, 64), (20 * n, 20 * n, 99), red=(n, 8, 60, 40)) for n in range(12)])
-    samples = fewbox.predict(colours, "clip.mkv", out="a.json", video_stride=5, draw="drawn").dataset.samples
+    write_video("clip.mov", [scene((96, 64), (20 * n, 20 * n, 99), red=(n, 8, 60, 40)) for n in range(12)])
+    samples = fewbox.predict(colours, "clip.mov", out="a.json", video_stride=5, draw="drawn").dataset.samples
     assert [each.boxes[0, 0] for each in samples] == pytest.approx([0, 5, 10])
     assert len(list(Path("drawn").glob("*.jpg"))) == 3
-    picks = fewbox.suggest(colours, "clip.mkv", out="next.json", count=2, video_stride=5).dataset.samples
+    picks = fewbox.suggest(colours, "clip.mov", out="next.json", count=2, video_stride=5).dataset.samples
     assert sorted(Path(each.path) for each in picks) == sorted(Path("next-frames").absolute().glob("*.jpg"))
-    fewbox.suggest(colours, "clip.mkv", out="next.json", count=1, video_stride=20, overwrite=True)
+    fewbox.suggest(colours, "clip.mov", out="next.json", count=1, video_stride=20, overwrite=True)
     assert all(Path(each.path).exists() for each in picks)  # a person's labels may refer to them
     assert len(list_images(["."], stride=20)) == 1
 
@@ -219,7 +174,8 @@ def test_eval_does_not_take_a_models_boxes_for_the_truth(photos, colours):
 def test_mistakes_and_work_on_annotations_need_no_torch(photos):
     write_truth("photos/truth.json", {"a/1.png": {"red": RED}})
     write_truth("photos/cats.json", {"a/1.png": {"cat": RED}})
-    Path("taken").write_text("mine"), Path("taken.onnx").write_text("mine")
+    for name in ("taken", "taken.onnx", "taken.xml", "weights.bin"):
+        Path(name).write_text("mine")
     answers = {
         "check photos/truth.json": '"boxes": 1',
         "convert photos/truth.json --to voc --out voc": "1 boxes on 1 images",
@@ -240,6 +196,19 @@ def test_mistakes_and_work_on_annotations_need_no_torch(photos):
         "predict colours photos --out new.xml --format coco": "written as a .json file",
         "predict colours photos --out new.mp4": "ends in .mp4",
         "predict colours photos --out new --draw new.mp4": "Give a folder",
+        "predict colours photos --out new --draw new.webm": "ends in one of .mp4",
+        "predict colours photos --out new --track": "is an image",
+        "predict colours photos --out new --classes red pink": "no class 'pink'",
+        "predict colours photos --out new --class-thresholds red 7": "from 0 to 1",
+        "predict colours photos --out new --threshold 0.2 --min-recall 0.9": "Give one of them",
+        "predict colours photos --out new --val photos": "only for --min-recall",
+        "predict taken.onnx photos --out new": "not a file that `fewbox export` wrote",
+        "predict taken.xml photos --out new": "taken.bin is missing",
+        "export taken.onnx --out new.onnx": "an export itself",
+        "export colours --out new.onnx --no-nms": "Add --size",
+        "export colours --out new.onnx --size 640 0": "Each side",
+        "export colours --out new.onnx --int8": "no images",
+        "export colours --out weights.xml --overwrite": "weights.bin already exists",
         "predict colours photos --out photos/truth.json --overwrite": "did not write it",
         "predict colours photos --out photos --format labelme --overwrite": "did not write it",
         "suggest colours photos --count 1 --out photos/cats.json --overwrite": "did not write it",

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -41,10 +39,21 @@ def test_results_keep_their_order_across_shapes_and_chunks(colours):
         assert_boxes(found, 0.01, red=box)
 
 
-def test_a_stream_reads_only_a_little_ahead(colours):
-    taken = itertools.count()
-    next(fewbox.load(colours).stream(scene((16, 16)) for _ in taken))
-    assert next(taken) <= 2 * CHUNK
+def test_each_frame_of_a_generator_is_answered_before_the_next_is_taken(colours):
+    taken = []
+    frames = (taken.append(number) or scene((16, 16)) for number in range(3))
+    assert [(found.frame, len(taken)) for found in fewbox.load(colours).stream(frames)] == [
+        (0, 1),
+        (1, 2),
+        (2, 3),
+    ]
+
+
+def test_a_list_is_answered_batch_by_batch(colours):
+    model, batches = fewbox.load(colours, device="cpu"), []
+    model.folded.register_forward_hook(lambda *_: batches.append(1))
+    next(model.stream([scene((96, 96)), scene((96, 30)), scene((30, 96))]))
+    assert len(batches) == 1
 
 
 @pytest.mark.parametrize("size", [(16, 16), (4000, 20), (1, 500)])

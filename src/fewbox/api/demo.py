@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewbox.api import PathLike
-from fewbox.api.inference import predict
+from fewbox.api.predicting import predict
 from fewbox.api.scoring import evaluate
 from fewbox.api.training import Run, train
 from fewbox.core.outputs import Output, refuse_existing

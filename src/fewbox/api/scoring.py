@@ -20,11 +20,13 @@ from fewbox.datasets.duplicates import content_key
 from fewbox.datasets.names import class_key
 from fewbox.datasets.prepare import resolve_no_boxes
 from fewbox.datasets.read import show_problems
+from fewbox.evaluation.curves import Curves
 from fewbox.evaluation.intervals import Gain, compare
 from fewbox.evaluation.scores import Scores, score
-from fewbox.evaluation.threshold import operating_threshold
+from fewbox.evaluation.threshold import measure_curves, operating_threshold
 from fewbox.predictors.base import Predictor, or_raise
 from fewbox.predictors.detections_file import DetectionsFile
+from fewbox.predictors.overlaps import one_class_each
 from fewbox.predictors.results import tracked
 
 log = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ def evaluate(
 
     Args:
         data: An annotation file or a folder, in any format.
-        model: A model file or a run folder.
+        model: A model file, a run folder, or a file that `export` wrote.
         detections: What `fewbox predict --threshold 0` wrote, or a COCO results list. Needs no images.
         against: Another model. Also gives the difference in mAP to it, with its interval.
         split: The split to score on; by default, val.
@@ -78,11 +80,7 @@ def evaluate(
         page.check()
     side, models = tiling(tile, tile_size), [each for each in (model, against) if each]
     classes = [facts_of(each)["classes"] for each in models]
-    whole = read(data, images, split, prefer="val", need_images=bool(models))
-    show_problems(whole)
-    whole = resolve_no_boxes(whole, "empty", model_boxes)
-    truth = replace(whole, samples=[sample for sample in whole.samples if sample.is_annotated])
-    _refuse_partial(truth, data, need_images=bool(models))
+    whole, truth = _read_truth(data, images, split, model_boxes, need_images=bool(models))
 
     labels = [_class_map(own, truth.classes) for own in classes]  # before the seconds that loading takes
     predictors = [predictor_for(each, device, precision).with_options(side) for each in models]
@@ -107,6 +105,32 @@ def evaluate(
     if not rivals:
         return scores
     return Comparison(**vars(scores), against=score(truth, rivals[0]), gain=compare(truth, rivals[0], found))
+
+
+def curves_on(data: PathLike, predictor: Predictor) -> Curves:
+    """How a predictor does on labeled images at each threshold, by the names of its own classes."""
+    _, truth = _read_truth(data)
+    labels = _class_map(predictor.classes, truth.classes)
+    own = dict(zip(labels.tolist(), predictor.classes, strict=True))
+    truth = replace(truth, classes=tuple(own.get(at, name) for at, name in enumerate(truth.classes)))
+    found = [one_class_each(each, predictor.overlaps) for each in _detect(predictor, labels, truth)]
+    return {name: curve for name, curve in measure_curves(truth, found).items() if name in predictor.classes}
+
+
+def _read_truth(
+    data: PathLike,
+    images: PathLike | None = None,
+    split: str | None = None,
+    model_boxes: Literal["labels", "unlabeled"] | None = None,
+    need_images: bool = True,
+) -> tuple[Dataset, Dataset]:
+    """The whole data set, and its labeled images."""
+    whole = read(data, images, split, prefer="val", need_images=need_images)
+    show_problems(whole)
+    whole = resolve_no_boxes(whole, "empty", model_boxes)
+    truth = replace(whole, samples=[sample for sample in whole.samples if sample.is_annotated])
+    _refuse_partial(truth, data, need_images)
+    return whole, truth
 
 
 def _detect(predictor: Predictor, labels: np.ndarray, truth: Dataset) -> list[Detections]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import fewbox
 from fewbox.cli import text
+from fewbox.core import ranks
 from fewbox.core.errors import InputError
 
 
@@ -29,7 +30,7 @@ COMMANDS = {
     "eval": Command("evaluate", "Score a model or a file of detections", text.scores, has_json=True),
     "predict": Command("predict", "Find objects in images and videos"),
     "suggest": Command("suggest", "Pick the images most worth labelling next"),
-    "export": Command("export", "Write a model as ONNX"),
+    "export": Command("export", "Write a model for ONNX or OpenVINO, perhaps in int8", text.export),
     "convert": Command("convert", "Write a data set in another format"),
     "split": Command("split", "Hide most labels, to measure what unlabeled images add", text.split),
     "tree": Command("tree", "Arrange class names in a tree, by WordNet"),
@@ -54,7 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         output, status = answer(name, flags)
-        show(output)
+        if ranks.is_writer():
+            show(output)
     except InputError as error:
         print(f"fewbox: {error}", file=sys.stderr)
         return 2

@@ -19,7 +19,7 @@ JsonFlag = Annotated[bool, tyro.conf.arg(help="Print the result as JSON.")]
 
 @registry.primitive_rule
 def path_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
-    if info.type == Sources:
+    if info.type in (Sources, Sources | None):
         return tyro.constructors.PrimitiveConstructorSpec("*", "IMAGES...", list, lambda _: True, list)
     if not {str, Path} <= set(get_args(info.type)):  # also where the API takes a predictor
         return None

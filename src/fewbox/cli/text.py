@@ -7,6 +7,7 @@ from fewbox.report.summary import gain_text, headline, points, run_summary
 
 if TYPE_CHECKING:
     from fewbox.api.demo import Demo
+    from fewbox.api.exporting import ExportedPath
     from fewbox.api.training import Run
     from fewbox.datasets.check import CheckResult
     from fewbox.datasets.dataset import Dataset
@@ -52,6 +53,10 @@ def split(parts: "tuple[Dataset, Dataset]") -> str:
 
 def run(result: "Run") -> str:
     return run_summary(result.metrics, result.folder)
+
+
+def export(path: "ExportedPath") -> str:
+    return f"{path}\n{path.agreement}" if path.agreement else str(path)
 
 
 def demo(result: "Demo") -> str:

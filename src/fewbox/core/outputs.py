@@ -10,9 +10,9 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +22,7 @@ from fewbox.core.errors import InputError
 from fewbox.core.paths import identity, move
 
 RECORD = ".fewbox"
-Content = Literal["labels", "a split", "predictions", "images", "a report", "a model", "a tree"]
+Content = Literal["labels", "a split", "predictions", "images", "a video", "a report", "a model", "a tree"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Record:
     annotations: str = ""  # their format
     written_in: str = ""  # the folder, so that the paths in its files can follow a move
     format: Literal[1] = 1
+    before: str = ""  # the digest that a file which is appended to has until its latest part is in
 
 
 def read_record(path: str | Path) -> Record | None:
@@ -60,6 +61,7 @@ class Output:
     suffixes: tuple[str, ...] = ()  # of a folder's files, which never mix with a person's; none for a file
     annotations: str = ""  # their format
     grows: bool = False  # whether a folder keeps its earlier files
+    beside: tuple[str, ...] = ()  # the names of files that are written with a file
 
     @property
     def folder(self) -> Path:
@@ -109,11 +111,30 @@ class Output:
                     (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                     move(scratch / name, self.folder / name)
 
+    @contextmanager
+    def appending(self) -> Iterator[Callable[[bytes], None]]:
+        """Give a function that adds to the file itself. Its record holds wherever the process is killed."""
+        with self.writing() as scratch:
+            scratch.touch()
+        record, content = self._recorded(), hashlib.sha256()
+        with _write_errors(self.path), self.path.open("ab") as file, self.record.open("r+b") as note:
+
+            def append(part: bytes) -> None:
+                before = content.hexdigest()
+                content.update(part)
+                latest = replace(record, files={self.path.name: content.hexdigest()}, before=before)
+                note.seek(0)  # it never gets shorter
+                for each, text in ((note, json.dumps(asdict(latest)).encode()), (file, part)):
+                    each.write(text)
+                    each.flush()
+
+            yield append
+
     def _recorded(self) -> Record:
         return read_record(self.record) or Record(self.content, {})
 
     def _in_the_way(self, new: Iterable[str] = ()) -> dict[str, Path]:
-        names, ours = [self.path.name], self._recorded().files
+        names, ours = [self.path.name, *self.beside], self._recorded().files
         if self.suffixes:
             names = [
                 name for name in _names_in(self.path) if name in ours or name.lower().endswith(self.suffixes)
@@ -125,7 +146,10 @@ class Output:
         for name, file in files.items():
             if name not in record.files:
                 cause = "fewbox did not write it, or has no record of that"
-            elif not (file.is_symlink() or file.is_file()) or digest(file) != record.files[name]:
+            elif not (file.is_symlink() or file.is_file()) or digest(file) not in (
+                record.files[name],
+                record.before,
+            ):
                 cause = "it was changed after fewbox wrote it"
             elif record.content != self.content:
                 cause = f"it was written as {record.content}, not as {self.content}"

@@ -58,7 +58,12 @@ def read_facts(path: Path, kind: str) -> dict[str, Any]:
             f"{path} is not a fewbox {kind}, or is damaged. `fewbox train` makes one."
         ) from error
     check_format(facts.get("format"), kind, path)
-    if kind == "model" and facts["format"] == 1:  # it took black to be 0
+    return upgraded(facts) if kind == "model" else facts
+
+
+def upgraded(facts: dict[str, Any]) -> dict[str, Any]:
+    """A model's facts as they are stored now."""
+    if facts["format"] == 1:  # it took black to be 0
         facts["value_range"] = (white := facts.get("white_level")) and (0, white)
     return facts
 

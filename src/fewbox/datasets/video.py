@@ -64,20 +64,21 @@ def writing_video(path: Path, source: str) -> Iterator[Callable[[Image.Image, in
     av, (stamps, _, tick) = _av(), _timeline(source)
     rate = Fraction(1 / (usual_seconds(source) or 1)).limit_denominator(1001)
     with av.open(path, "w") as container:
-        stream = container.add_stream("h264", rate, options=H264, time_base=tick, width=0)
-        stream.codec_context.time_base, stream.codec_context.colorspace, last = tick, BT601, -1
+        stream = container.add_stream("h264", rate, options=H264, time_base=tick)
+        codec, last = stream.codec_context, -1
+        codec.time_base, codec.colorspace = tick, BT601
 
         def add(image: Image.Image, number: int) -> None:
             nonlocal last
-            if not stream.width:  # H.264 has its colours in blocks of 2×2 pixels
-                stream.width, stream.height = (side + side % 2 for side in image.size)
-            frame = av.VideoFrame.from_image(image).reformat(stream.width, stream.height, "yuv420p")
+            if last < 0:  # H.264 has its colours in blocks of 2×2 pixels
+                codec.width, codec.height = (side + side % 2 for side in image.size)
+            frame = av.VideoFrame.from_image(image).reformat(codec.width, codec.height, "yuv420p")
             last = max(last + 1, stamps[number] - stamps[0])  # some cameras repeat a stamp
             frame.pts, frame.time_base = last, tick
             container.mux(stream.encode(frame))
 
         yield add
-        if stream.width:
+        if last >= 0:
             container.mux(stream.encode())
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.layers import Mlp
 from timm.models.convnext import ConvNeXtBlock
@@ -28,8 +29,10 @@ class ScaledKernelBlock(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         hidden = self.mlp.fc1(self.norm(self.conv_dw(maps)))
-        # On a CPU, GELU is quick only on a contiguous tensor, which the channels-last view is.
-        hidden = self.mlp.act(hidden.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        if torch.compiler.is_exporting():  # a runtime would make a copy for each permutation
+            hidden = self.mlp.act(hidden)
+        else:  # on a CPU, GELU is quick only on a contiguous tensor, which the channels-last view is
+            hidden = self.mlp.act(hidden.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         return maps + F.conv2d(hidden, *self.last_layer())
 
 

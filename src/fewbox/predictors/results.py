@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from fewbox.core.terminal import console
 from fewbox.datasets.dataset import Sample
 from fewbox.datasets.images import UnreadableImage
 from fewbox.predictors.base import Predictor, as_sample
+from fewbox.predictors.tiles import Tiles
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +48,14 @@ def readable(
             yield as_sample(path), result
 
 
-def mention_tiles(samples: Sequence[Sample], source_size: int | None) -> None:
+def mention_tiles(sizes: Counter[tuple[int, int]], predictor: Predictor) -> None:
     """An image's size does not tell a sharper photograph from a wider view. Only the user knows."""
-    large = [
-        each for each in samples if max(each.width, each.height) >= MUCH_LARGER * (source_size or np.inf)
-    ]
-    if large:
+    least = MUCH_LARGER * (predictor.source_size or np.inf)
+    if not isinstance(predictor, Tiles) and (
+        large := sum(n for size, n in sizes.items() if max(size) >= least)
+    ):
         log.warning(
-            f"{len(large)} image(s), such as {large[0].path}, are much larger than the training images "
-            f"({source_size} px), and were scaled down whole. That is right for a sharper picture of the "
-            "same kind of scene. If they show a wider area, as a mosaic or a scan does, pass --tile."
+            f"{large} image(s) are much larger than the training images ({predictor.source_size} px), and "
+            "were scaled down whole. That is right for a sharper picture of the same kind of scene. If they "
+            "show a wider area, as a mosaic or a scan does, pass --tile."
         )

@@ -18,6 +18,7 @@ from fewbox.datasets.tables import NO, YES, Table, escape, parse_table, unescape
 
 TENSORFLOW = ("filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax")
 RETINANET = ("filename", "xmin", "ymin", "xmax", "ymax", "class")
+PREDICTION_HEADER = ",".join(PREDICTION_COLUMNS).encode() + b"\r\n"
 
 # The names of columns, in lower case and with letters and digits only. The first that a table has counts.
 CORNERS = (

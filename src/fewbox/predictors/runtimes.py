@@ -1,0 +1,91 @@
+"""The libraries that run an exported file: onnxruntime for .onnx, and OpenVINO for .xml.
+
+Both report their use to their makers unless told otherwise, so they are imported only here.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewbox.core.errors import needs_extra
+from fewbox.core.system_cpu import fewer_threads
+
+
+def import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    with needs_extra("export"):
+        return import_module("onnxruntime")
+
+
+def import_openvino() -> Any:
+    """It sends nothing if its package for telemetry cannot be imported."""
+    hidden: dict[str, Any] = dict.fromkeys({"openvino_telemetry"} - sys.modules.keys())
+    sys.modules.update(hidden)
+    try:
+        with needs_extra("openvino"):
+            return import_module("openvino")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+def threads() -> int:
+    """As many as torch would use. 0 leaves the choice to the runtime."""
+    told = os.environ.get("OMP_NUM_THREADS", "")
+    return int(told) if told.isdecimal() else fewer_threads() or 0
+
+
+class OnnxRuntime:
+    def __init__(self, model: Path | bytes) -> None:
+        library = import_onnxruntime()
+        options = library.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads(), 3  # errors only
+        self.session = library.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self.metadata = self.session.get_modelmeta().custom_metadata_map
+        self.shape = self.session.get_inputs()[0].shape
+
+    def run(self, images: np.ndarray) -> Sequence[np.ndarray]:
+        return self.session.run(None, {"images": images})
+
+
+class OpenVino:
+    """It also reads ONNX, whose metadata it keeps."""
+
+    def __init__(self, model: Path | bytes) -> None:
+        self.library = import_openvino()
+        self.core = self.library.Core()
+        self.model = self.core.read_model(model)
+        stored = self.model.get_rt_info(["framework"]).astype(dict)
+        self.metadata = {key: value.astype(str) for key, value in stored.items()}
+        self.shape = [
+            side.get_length() if side.is_static else None for side in self.model.input().partial_shape
+        ]
+        self.compiled: Any = None
+        self.lock = threading.Lock()  # a compiled model has one set of buffers
+
+    def run(self, images: np.ndarray) -> Sequence[np.ndarray]:
+        with self.lock:
+            if self.compiled is None:  # some CPUs would get 16 bits, which cannot hold a pixel position
+                options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads()}
+                self.compiled = self.core.compile_model(self.model, "CPU", options)
+            return self.compiled(images).to_tuple()
+
+    def save(self, path: Path) -> None:
+        """The weights go to a .bin file beside it."""
+        self.library.save_model(self.model, path, compress_to_fp16=False)
+
+
+Runtime = OnnxRuntime | OpenVino  # in the `shape` of its input, a side that is fixed is an int
+RUNTIMES: dict[str, type[Runtime]] = {".onnx": OnnxRuntime, ".xml": OpenVino}
+
+
+def is_exported(model: object) -> bool:
+    return (
+        isinstance(model, str | Path) and Path(model).suffix.lower() in RUNTIMES and not Path(model).is_dir()
+    )
