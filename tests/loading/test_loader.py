@@ -19,6 +19,7 @@ from fewbox.loading.reader import ImageReader
 from fewbox.loading.views import blur, distort, jitter
 
 WILD = {"scale": (0.5, 1.5), "zoom": (0.6, 1.8), "stretch": 0.5, "upside_down": 0.5, "mosaic": 0.5}
+WILD |= {"transpose": 0.5}
 
 
 @pytest.fixture(scope="module")

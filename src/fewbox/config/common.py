@@ -108,6 +108,8 @@ class AugmentSettings:
     """Chance of a mirror image."""
     upside_down: Share = 0.0
     """Chance of an image turned upside down."""
+    transpose: Share = 0.0
+    """Chance that rows and columns change places. With both flips, that gives every quarter turn."""
     mosaic: Share = 0.3
     """Chance that a view is made of crops of four images."""
     cached_poses: Whole = 0

@@ -127,9 +127,22 @@ class Transform:
     stretch: float = 1  # the width is multiplied by this, and the height divided
     mirrored: bool = False
     upside_down: bool = False
+    transposed: bool = False  # before all else. With the two flips, it gives every quarter turn
+
+    def swap(self, size: tuple[int, int]) -> tuple[int, int]:
+        return (size[1], size[0]) if self.transposed else size
+
+    def to_view(self, boxes: np.ndarray, source: tuple[int, int], view: tuple[int, int]) -> np.ndarray:
+        """Where (N, 4) boxes of an image of the size `source` lie in its view, which has the size `view`."""
+        boxes = boxes[:, [1, 0, 3, 2]] if self.transposed else boxes
+        return self.flip(boxes * np.tile(view, 2) / np.tile(self.swap(source), 2), view)
+
+    def to_source(self, boxes: np.ndarray, source: tuple[int, int], view: tuple[int, int]) -> np.ndarray:
+        """The way back."""
+        boxes = self.flip(boxes, view) * np.tile(self.swap(source), 2) / np.tile(view, 2)
+        return boxes[:, [1, 0, 3, 2]] if self.transposed else boxes
 
     def flip(self, boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        """Where (N, 4) boxes lie in the flipped image of that size, which is also the way back."""
         for flipped, order, axis in ((self.mirrored, [2, 1, 0, 3], 0), (self.upside_down, [0, 3, 2, 1], 1)):
             if flipped:
                 boxes = boxes[:, order]

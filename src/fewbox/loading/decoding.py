@@ -24,7 +24,7 @@ class View(NamedTuple):
 
     def to_source(self, boxes: np.ndarray, transform: Transform) -> np.ndarray:
         """(N, 4) boxes in the sample's own pixels, from those of this view of it."""
-        return transform.flip(boxes * np.tile(np.divide(self.source_size, self.size), 2), self.source_size)
+        return transform.to_source(boxes, self.source_size, self.size)
 
 
 class Decoder:
@@ -46,10 +46,10 @@ class Decoder:
             return error
         size = scaled(self.size(sample) if part is not None else source_size, longest, transform)
         part = np.array([0, 0, *size]) if part is None else part
-        box = transform.flip(part[None], size)[0] * np.tile(image.size, 2) / np.tile(size, 2)
-        image = image.resize(
-            tuple((part[2:] - part[:2]).tolist()), Image.Resampling.BILINEAR, tuple(box.tolist())
-        )
+        box, sides = transform.to_source(part[None], image.size, size)[0], (part[2:] - part[:2]).tolist()
+        image = image.resize(transform.swap(tuple(sides)), Image.Resampling.BILINEAR, tuple(box.tolist()))
+        if transform.transposed:
+            image = image.transpose(Image.Transpose.TRANSPOSE)
         if transform.mirrored:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         if transform.upside_down:
@@ -94,7 +94,7 @@ def fitted(width: int, height: int, longest: float) -> Size:
 
 def scaled(size: Size, longest: int, transform: Transform) -> Size:
     """The same under a transform."""
-    width, height = fitted(*size, longest * transform.zoom)
+    width, height = fitted(*transform.swap(size), longest * transform.zoom)
     return max(1, round(width * transform.stretch)), max(1, round(height / transform.stretch))
 
 

@@ -159,9 +159,9 @@ class DataLoader:
         for sample, window in zip(samples, windows, strict=True):
             transform = reader.random_transform(sample, augment, random)
             if sample.kind == Kind.TAGGED:
-                transform = replace(transform, zoom=min(1, transform.zoom))
+                transform = replace(transform, zoom=min(1, transform.zoom), transposed=False)
             size = scaled(reader.size(sample), longest, transform)
-            boxes = transform.flip(sample.boxes * np.tile(np.divide(size, reader.size(sample)), 2), size)
+            boxes = transform.to_view(sample.boxes, reader.size(sample), size)
             entries = -(-np.array(size) // reader.stride)
             width, height = sides = np.minimum(entries, window[2:] - window[:2])
             corner = random.integers(entries - sides + 1)

@@ -50,7 +50,8 @@ class ImageReader(Decoder):
     ) -> Transform:
         zoom = math.exp(random.uniform(*np.log(augment.zoom)))
         stretch = (1 + augment.stretch) ** random.uniform(-0.5, 0.5)
-        return Transform(zoom, stretch, random.random() < augment.flip, random.random() < augment.upside_down)
+        flips = random.random() < augment.flip, random.random() < augment.upside_down
+        return Transform(zoom, stretch, *flips, augment.transpose > 0 and random.random() < augment.transpose)
 
     def canvases(self, count: int, width: int, height: int) -> np.ndarray:
         """(count, h, w, C) blank entries, for images of that size in pixels."""
