@@ -75,7 +75,7 @@ def test_muon_steps_as_torchs_does():
     start = torch.randn(16, 48)
     ours, theirs = start.clone().requires_grad_(), start.clone().requires_grad_()
     optimizers = (
-        Muon([{"params": [ours], "lr": 0.1, "weight_decay": 0.05, "orthogonal": True}], torch.float32),
+        Muon([{"params": [ours], "lr": 0.1, "weight_decay": 0.05, "orthogonal": True}]),
         torch.optim.Muon([theirs], lr=0.1, weight_decay=0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
     )
     for gradient in torch.randn(3, 16, 48):

@@ -24,6 +24,7 @@ HIDDEN = 256
 CONTEXT = 1.2  # a region is pooled this much larger, so that what lies past its edges is seen
 PROPOSAL_NMS_IOU = 0.7
 PRE_NMS, TRAINED = 5, 1 / 4  # multiples of `regions`: the boxes that go into NMS, and those learnt from
+LOCATIONS_PER_REGION = 20  # at least, of those that are learnt from: a small crop has few objects
 JITTER = 0.35  # sides; the largest standard deviation of the edges of a true box's copies
 ZERO_SCORE_IOU, FOREGROUND_IOU = 0.3, 0.4
 DENSE_WEIGHT = 0.4  # of the score's geometric mean
@@ -80,7 +81,7 @@ class RoiHead(TwoLayerHead):
     @torch.no_grad()
     def sample(self, dense: Candidates, sizes: Tensor, truth: BoxBatch) -> Tensor:
         """(B, R, 4) the regions to learn from: the best boxes, and as many copies of true ones."""
-        count = max(1, int(TRAINED * self.regions))
+        count = max(1, min(int(TRAINED * self.regions), dense.boxes.shape[1] // LOCATIONS_PER_REGION))
         index = select_proposals(dense, count)
         proposed = take(dense.boxes, index).where(index[..., None] >= 0, 0)
         return clip(torch.cat([proposed, jittered_boxes(truth, count)], 1), sizes)

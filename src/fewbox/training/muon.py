@@ -5,6 +5,7 @@ and always works in bf16, which is slow on CPUs that lack it.
 """
 
 from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,24 +16,29 @@ ADAM_STEP_SIZE = 0.2  # the typical root mean square of AdamW's step, so that bo
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Bring the singular values of (N, rows, columns) matrices near 1, by five Newton-Schulz steps."""
+    """Bring the singular values of (N, rows, columns) matrices near 1, by five Newton-Schulz steps.
+
+    The steps are taken on the small Gram matrices, so the long side is passed over twice and not ten times.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT
     matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    gram, factors = matrices @ matrices.mT, list[Tensor]()
     for _ in range(5):
-        gram = matrices @ matrices.mT
-        matrices = matrices.baddbmm(
-            gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), matrices, beta=3.4445
-        )
-    return matrices
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(3.4445)
+    return reduce(torch.bmm, reversed(factors)) @ matrices
 
 
 class Muon(torch.optim.AdamW):
     """Groups marked "orthogonal" take Muon's step, and the others AdamW's."""
 
-    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+    ) -> None:
         super().__init__(groups, fused=True)
-        self.dtype = dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -54,7 +60,7 @@ class Muon(torch.optim.AdamW):
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
             momentum = self.state[parameter]["momentum"].lerp_(gradient, 1 - MOMENTUM)
             directions.append(gradient.lerp(momentum, MOMENTUM).flatten(1))  # Nesterov's
-        steps = orthogonalize(torch.stack(directions).to(self.dtype))
+        steps = orthogonalize(torch.stack(directions))
         length = ADAM_STEP_SIZE * max(steps.shape[1:]) ** 0.5
         for parameter, step in zip(parameters, steps, strict=True):
             parameter.mul_(1 - lr * weight_decay).sub_(step.reshape(parameter.shape), alpha=lr * length)

@@ -7,7 +7,6 @@ from torch import nn
 
 from fewbox.config.common import OptimizerSettings
 from fewbox.core import ranks
-from fewbox.core.hardware import Hardware
 from fewbox.models.base import Detector
 from fewbox.training.muon import Muon
 
@@ -17,9 +16,7 @@ MUON_LR_FACTOR = 3
 MUON_SIDES = range(16, 257)  # of a matrix; thinner ones are outputs, and thicker ones cost too much
 
 
-def create_optimizer(
-    network: Detector, settings: OptimizerSettings, hardware: Hardware
-) -> torch.optim.Optimizer:
+def create_optimizer(network: Detector, settings: OptimizerSettings) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
@@ -35,7 +32,7 @@ def create_optimizer(
     ]
     if settings.name == "sgd":
         return torch.optim.SGD(listed, momentum=0.9, fused=True)
-    return Muon(listed, torch.bfloat16 if hardware.precision == "bf16" else torch.float32)
+    return Muon(listed)
 
 
 def lr_factor(progress: float, settings: OptimizerSettings, advance: float = 0) -> float:

@@ -77,7 +77,7 @@ class Trainer:
         self.teacher = model.with_weights({}).detector.requires_grad_(False)
         self.ema = EMA(self.student, self.teacher)
         self.trained = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
-        self.optimizer = create_optimizer(self.student, self.settings.optimizer, self.hardware)
+        self.optimizer = create_optimizer(self.student, self.settings.optimizer)
         self.scaler = torch.GradScaler(
             self.hardware.device.type, 2.0**12, enabled=self.hardware.precision == "fp16"
         )
