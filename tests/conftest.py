@@ -15,6 +15,8 @@ from fewbox.datasets.synthetic import write_scenes
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime as a user's program would
 gc.set_threshold(100_000)  # torch leaves a million objects, which a full collection walks each time
 keep_freed_memory()
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86400:  # a longer one can overflow in the hub's client
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -71,6 +73,17 @@ def no_repeated_work(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("latin_1") and sys.platform != "linux":
         pytest.skip("other systems refuse such names")
+
+
+@pytest.fixture
+def two_backbones(monkeypatch):
+    """`auto` has a trial between two tiny backbones, however short its run, under these settings."""
+    from fewbox.recipes.choices import Networks
+
+    monkeypatch.setattr("fewbox.recipes.choices.NETWORKS", [Networks(0, "test_resnet", "test_vit", 16)])
+    monkeypatch.setattr("fewbox.recipes.trial.STEPS", (1, 1000))
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
+    return {"image_size": 64, "batch": 2, "device": "cpu", "precision": "fp32"}
 
 
 @pytest.hookimpl(wrapper=True)

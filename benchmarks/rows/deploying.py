@@ -19,20 +19,13 @@ SETS = ("hit-uav", "deeppcb", "nuclei")
 IMAGES, FRAMES = 12, 40  # in a turn
 LARGE, FRAME = (3840, 3072), (1280, 720)  # pixels
 PAN = 8  # pixels a frame
-ACCURACY_HEADER = ["Data", "Model", "AP in torch", "ONNX", "OpenVINO", "ONNX in int8", "OpenVINO in int8"]
+ACCURACY_HEADER = ["Data", "AP in torch", "ONNX", "OpenVINO", "ONNX in int8", "OpenVINO in int8"]
 
 
 def default_run(name, folder):
     if not (RUNS / name).exists():
-        command(
-            "train",
-            "--labeled",
-            split(name, 0.1, 0, folder) / "labeled.json",
-            "--time",
-            "5m",
-            "--out",
-            RUNS / name,
-        )
+        labeled = split(name, 0.1, 0, folder) / "labeled.json"
+        command("train", "--labeled", labeled, "--time", "10m", "--out", RUNS / name)
     return RUNS / name
 
 
@@ -60,13 +53,10 @@ def accuracy(folder, turns):
     import fewbox
 
     for name in SETS:
-        for run in filter(Path.exists, (default_run(name, folder), RUNS / f"{name}-latency")):
-            files = exported(run, name, folder, "fp32.onnx", "fp32.xml", "int8.onnx", "int8.xml")
-            scores = (
-                fewbox.evaluate(DATA_SETS[name][1][0], model=each, device="cpu", precision="fp32")
-                for each in (run, *files)
-            )
-            yield [name, run.name, *(f"{100 * each.AP:.2f}" for each in scores)]
+        run, data = default_run(name, folder), DATA_SETS[name][1][0]
+        files = exported(run, name, folder, "fp32.onnx", "fp32.xml", "int8.onnx", "int8.xml")
+        scores = (fewbox.evaluate(data, model=each, device="cpu", precision="fp32") for each in (run, *files))
+        yield [name, *(f"{100 * each.AP:.2f}" for each in scores)]
 
 
 def inputs(folder):
@@ -185,10 +175,8 @@ def speed(folder, turns):
 
     for name in SETS:
         if (quick := RUNS / f"{name}-latency").exists():
-            images, (file,) = (
-                images_of(DATA_SETS[name][1][0])[:IMAGES],
-                exported(quick, name, folder, "int8.xml"),
-            )
+            images = images_of(DATA_SETS[name][1][0])[:IMAGES]
+            (file,) = exported(quick, name, folder, "fp32.xml")
             sides = alternate(
                 turns, Side(our_results, (file, images)), peer("int8", default_run(name, folder), images)
             )

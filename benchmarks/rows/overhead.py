@@ -86,7 +86,7 @@ def steps(turns, data, settings, alone):
         ended = time.perf_counter()
         return result
 
-    given = {"labeled": f"{data}/labeled.json", "image_size": 384, "steps": 120, "pseudo": {"burn_in": 0.0}}
+    given = {"labeled": f"{data}/labeled.json", "image_size": 384, "steps": 120}
     given |= {"unlabeled": f"{data}/unlabeled.txt", "out": Path(data, f"run-{alone}"), "device": "cpu"}
     given |= {"augment": {"scale": (1, 1), "crop": 0}}
     train_watched(watch, **given | settings | {"tagged": settings.get("tagged") and f"{data}/tags.csv"})

@@ -157,6 +157,8 @@ def on_gpu(folder, turns):
         print("gpu is left out: there is no CUDA device.", file=sys.stderr)
         return
     for detector in ("fcos", "faster-rcnn"):
-        own = ours(folder, preset=f"unbiased-teacher-v2-{detector}", device="cuda", network={"weights": "random"})
+        own = ours(
+            folder, preset=f"unbiased-teacher-v2-{detector}", device="cuda", network={"weights": "random"}
+        )
         sides = alternate(10 * turns, own, Side(stock_steps, (detector, True, "cuda")))
         yield line(f"A step of `unbiased-teacher-v2-{detector}` on a GPU", "torchvision in bf16", *sides)

@@ -110,7 +110,8 @@ def test_either_head_can_report(name, index):
     detector.network = replace(detector.network, max_detections=5)  # a new head sees a crowd everywhere
     outputs = detector(painted())
     reported = detector.candidates(outputs).scores
-    assert [torch.equal(reported, head.scores) for head in detector.both_heads(outputs)] == [not index, index]
+    _, *heads = detector.both_heads(outputs)
+    assert [torch.equal(reported, head.scores) for head in heads] == [not index, index]
 
 
 def test_bf16_gives_fp32_losses_and_trains_every_layer():

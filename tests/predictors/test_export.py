@@ -209,4 +209,4 @@ def test_int8_stays_close_and_says_how_close(plain, shapes, out):
 
 def test_an_export_is_timed_from_file_to_result(plain, shapes, monkeypatch):
     monkeypatch.setattr("fewbox.predictors.agreement.time.perf_counter", iter(range(0, 10**6, 2)).__next__)
-    assert exported_seconds(fewbox.load(plain), [str(shapes / "0000.jpg")], int8=False) == 2
+    assert exported_seconds(fewbox.load(plain), [str(shapes / "0000.jpg")]) == 2

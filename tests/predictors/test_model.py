@@ -7,6 +7,7 @@ from PIL import ExifTags, Image
 from predictors.colours import assert_boxes, scene
 
 import fewbox
+from fewbox.datasets.tiling import Tiling
 from fewbox.predictors import tiles
 from fewbox.predictors.model import CHUNK
 
@@ -83,10 +84,10 @@ def test_the_folded_copy_changes_neither_results_nor_the_file(untrained, shapes,
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.integers(32, 800))
 def test_each_point_of_an_image_is_in_the_middle_of_a_tile(width, height, side):
-    windows = tiles.cover((width, height), side)
+    windows = Tiling(side, side // 2).cover((width, height))
     assert (windows[:, 2:] - windows[:, :2] == (min(side, width), min(side, height))).all()
     assert (windows >= 0).all() and (windows[:, 2:] <= (width, height)).all()
-    middles = tiles.middles(windows)
+    middles = tiles.middles(windows, side // 2)
     for point in [(0, 0), (width, height), *np.random.default_rng(0).random((50, 2)) * (width, height)]:
         assert ((middles[:, :2] <= point) & (middles[:, 2:] >= point)).all(1).any()
 

@@ -17,6 +17,7 @@ from evaluation.scenes import CLASSES, detections, oracle, random_found, random_
 from PIL import Image
 
 from fewbox.datasets.dataset import Dataset
+from fewbox.predictors.base import as_sample
 from fewbox.report.page import write_report
 from fewbox.report.pictures import FP, TRUTH
 
@@ -211,7 +212,7 @@ def test_boxes_land_on_a_large_turned_jpeg(report, tmp_path):
 def test_deep_images_use_the_white_level_and_corrupt_ones_are_passed_over(report, tmp_path):
     Image.fromarray(np.full((8, 8), 1023, np.uint16)).save(tmp_path / "deep.png")
     (tmp_path / "bad.png").write_text("no image")
-    pseudo = [(str(tmp_path / name), detections([], [])) for name in ("bad.png", "deep.png")]
+    pseudo = [(as_sample(tmp_path / name), detections([], [])) for name in ("bad.png", "deep.png")]
     (picture,) = report(run=RUN, pseudo=pseudo, value_range=(0, 4095)).pictures()
     assert picture.mean() == pytest.approx(64, abs=2)
 
@@ -263,7 +264,7 @@ def test_in_a_browser_names_stay_text_and_nothing_is_fetched(report, browse, tmp
     history = [*RUN["history"], {"step": 3, "stage": MARKUP, "values": {MARKUP: 1}}]
     run = RUN | {"stopped": MARKUP, "backbone": MARKUP, "history": history}
     samples = [replace(each, path=path) for each in truth.samples]
-    report(samples, found, classes, title=MARKUP, run=run, pseudo=[(path, found[0])])
+    report(samples, found, classes, title=MARKUP, run=run, pseudo=[(as_sample(path), found[0])])
 
     page, console, requests = browse("report.html")
     assert (console, requests) == ([], ["/report.html"])

@@ -30,7 +30,6 @@ from fewbox.core.hardware import Hardware
 from fewbox.datasets.training_data import TrainingData
 from fewbox.models.fcos import Fcos
 from fewbox.recipes import trial
-from fewbox.recipes.choices import Networks
 from fewbox.recipes.table import METHODS
 from fewbox.runs.folder import RunFolder
 from fewbox.runs.run import Run
@@ -97,7 +96,7 @@ def test_resume_is_exact_from_a_labelling_pass_or_a_write(
         (Path, "replace", 4),
         (Run, "label", 1),
         (Path, "replace", 4),
-        (Run, "label", 2),
+        (Run, "fit", 3),
     ]
     for attempt, place in enumerate(places):
         with monkeypatch.context() as patch, pytest.raises(Crash):
@@ -167,6 +166,7 @@ def test_a_timed_run_resumes_with_the_time_that_it_had_left(shapes, tiny, tmp_pa
         return step(*arguments)
 
     monkeypatch.setattr(Trainer, "step", slow_step)
+    monkeypatch.setattr("fewbox.recipes.speed.seconds_per_step", lambda *_: 10)
     with monkeypatch.context() as patch, pytest.raises(Crash):
         at_call(patch, Trainer, "step", 7, crash)
         fewbox.train(
@@ -337,28 +337,24 @@ def test_gradients_of_repeated_indices_do_not_depend_on_threads():
     assert torch.get_deterministic_debug_mode() == 0
 
 
-def test_a_run_that_is_killed_in_its_trial_repeats_no_step(shapes, tiny, tmp_path, monkeypatch):
-    del tiny["parts"]
-    monkeypatch.setattr(trial, "TRIAL_SHARE", 0.25)
-    monkeypatch.setattr(trial, "STEPS", (1, 3))
-    monkeypatch.setattr("fewbox.recipes.choices.NETWORKS", [Networks(0, "test_resnet", "test_vit", 16)])
-    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
-    scores, try_out = {"test_resnet": (0.2, 0.2, 0.2), "test_vit": (0.4, 0.4, 0.1)}, trial.try_out
+def test_a_run_that_is_killed_in_its_trial_or_after_it_repeats_no_step(
+    shapes, two_backbones, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(trial, "SHARE", 0.22)
     monkeypatch.setattr(
-        trial, "try_out", lambda run, own, end: try_out(run, own, end) and scores[own.backbone]
+        "fewbox.runs.run.Run.score", lambda _, name, __: {"AP": 0.4 if "vit" in name else 0.3}
     )
-    settings = {name: value for name, value in tiny.items() if name not in ("backbone", "network")}
-    settings |= {"labeled": shapes, "steps": 12, "checkpoint_every": 1}
-    assert fewbox.train(out=tmp_path / "whole", **settings).metrics["steps"] == 6 + 3 + 12
-    # It dies in step 2, which is the first candidate's, and then in step 8, which is the second's.
-    for call, given in (2, {"out": tmp_path / "cut"} | settings), (7, {"resume": tmp_path / "cut"}):
+    settings = two_backbones | {"labeled": shapes, "steps": 12, "checkpoint_every": 1}
+    assert fewbox.train(out=tmp_path / "whole", **settings).metrics["steps"] == 12
+    # It dies in steps 2 and 5, which are the candidates', and in 7, when config.yaml names the winner.
+    again = {"resume": tmp_path / "cut"}
+    for call, given in (2, {"out": tmp_path / "cut"} | settings), (4, again), (3, again):
         with monkeypatch.context() as patch, pytest.raises(Crash):
             at_call(patch, Trainer, "step", call, crash)
             fewbox.train(**given)
-    at_call(monkeypatch, Trainer, "step", 21 - 7 + 1, crash)
-    assert fewbox.train(resume=tmp_path / "cut").metrics["backbone"] == "test_vit"
-    augment = yaml.safe_load((tmp_path / "cut" / "config.yaml").read_text())["augment"]
-    assert (augment["flip"], augment["upside_down"]) == (0.5, 0)
+    assert yaml.safe_load((tmp_path / "cut" / "config.yaml").read_text())["backbone"] == "test_vit"
+    at_call(monkeypatch, Trainer, "step", 12 - 6 + 1, crash)
+    assert "second round" in [each["name"] for each in fewbox.train(**again).metrics["stages"]]
     assert same_weights(tmp_path / "whole", tmp_path / "cut")
 
 

@@ -111,8 +111,9 @@ def test_a_run_from_init_that_is_killed_in_its_trial_keeps_that_models_network(
     shapes, quick, tmp_path, monkeypatch
 ):
     fewbox.train(out=tmp_path / "first", **quick)
-    monkeypatch.setattr("fewbox.recipes.trial.STEPS", (0, 2))
     again = {"labeled": shapes, "val": tmp_path / "val", "init": tmp_path / "first"}
+    again["second_backbone"] = "test_vit"
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
     write_scenes(again["val"], count=3, labeled=3, size=96, seed=9)
     with monkeypatch.context() as patch, pytest.raises(Crash):
         at_call(patch, Trainer, "step", 1, crash)

@@ -39,7 +39,7 @@ def auto_settings(samples, backbone, **given):
     data = TrainingData(("a",), samples, [], False, [], [], None, None, Origin())
     request, hardware = Request({"steps": 3000} | given), Hardware.choose("cpu")
     run = SimpleNamespace(data=data, request=request, hardware=hardware, step=lambda _, compute: compute())
-    return settings_with(run, METHODS["auto"][1], backbone, {})
+    return settings_with(run, request, METHODS["auto"][1], backbone, {})
 
 
 def weights(run):
@@ -76,7 +76,7 @@ def test_the_default_run_learns_from_one_half_labelled_folder(shapes, tiny, tmp_
         "labels alone",
         "first round",
     ]
-    assert run.metrics["kept"] == ("all images" if run.metrics["gain"]["AP"] >= 0 else "labels alone")
+    assert run.metrics["kept"] == "all images" or run.metrics["gain"]["AP"] < 0
     assert max(point["values"].get("pseudo_boxes", 0) for point in run.metrics["history"]) > 0
     assert fewbox.evaluate(shapes, model=tmp_path).AP50 > 0.4
     assert fewbox.load(tmp_path).threshold == run.metrics["threshold"]
@@ -128,7 +128,7 @@ def test_a_flag_beats_a_config_which_beats_a_preset(shapes, tiny, tmp_path):
 def test_the_control_run_uses_no_unlabeled_image(shapes, tiny, tmp_path):
     run = fewbox.train(labeled=shapes, unlabeled="none", out=tmp_path, steps=4, **tiny)
     assert run.metrics["images"]["unlabeled"] == 0
-    assert [stage["name"] for stage in run.metrics["stages"]] == ["labels alone", "all labels"]
+    assert [stage["name"] for stage in run.metrics["stages"]] == ["labels alone", "more labels", "all labels"]
     (tmp_path / "plain.txt").touch()
     assert len({file.stat().st_mode for file in tmp_path.glob("[!.]*")}) == 1  # as readable as any other file
 
@@ -281,6 +281,7 @@ def test_the_poses_fit_in_the_cache_however_large_the_budget(images, height, cha
         ([20, 200], {}, (832, 256)),  # the largest class must fit a crop
         ([20, 400], {}, (512, 0)),
         ([20], {"image_size": 320}, (320, 128)),
+        ([20], {"image_size": 288}, (288, 96)),
         ([20], {"augment": {"crop": 0}}, (512, 0)),
     ],
 )

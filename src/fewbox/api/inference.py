@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fewbox.api import PathLike, Sources
 from fewbox.api.data import annotation_files, read
+from fewbox.config import LEAST_TILE
 from fewbox.core.errors import InputError
 from fewbox.core.stored import model_file, read_facts
 from fewbox.core.terminal import show_logs
@@ -37,7 +38,6 @@ log = logging.getLogger(__name__)
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ModelLike = PathLike | Predictor  # on the command line, a path
-LEAST_TILE = 32  # pixels
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ JsonFlag = Annotated[bool, tyro.conf.arg(help="Print the result as JSON.")]
 @registry.primitive_rule
 def path_rule(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
     if info.type in (Sources, Sources | None):
-        return tyro.constructors.PrimitiveConstructorSpec("*", "IMAGES...", list, lambda _: True, list)
+        return tyro.constructors.PrimitiveConstructorSpec(
+            "*", "IMAGES...", list, lambda _: True, lambda paths: list(paths or ())
+        )
     if not {str, Path} <= set(get_args(info.type)):  # also where the API takes a predictor
         return None
     return tyro.constructors.PrimitiveConstructorSpec(

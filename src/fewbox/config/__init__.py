@@ -16,9 +16,11 @@ from fewbox.config.common import (
     OptimizerSettings,
     PseudoSettings,
 )
-from fewbox.config.ranges import Count, Weight, Whole, parse_duration
+from fewbox.config.ranges import Count, Weight, Whole, parse_duration, parse_latency
 from fewbox.config.two_stage import FasterRcnnSettings, StrongWeakSettings
 from fewbox.config.yolo import YoloV2Settings
+
+LEAST_TILE = 32  # pixels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,12 @@ class Settings:
     """Any timm model with feature maps. Chosen for the data, the machine and the budget."""
     image_size: Annotated[int, Meta(ge=32, le=4096)] = 384
     """The longest side in pixels. Chosen from the sizes of the boxes."""
+    tile_size: Whole = 0
+    """For `auto`: if not 0, images are cut into tiles of so many pixels, to train and to predict."""
+    second_backbone: str | None = None
+    """For `auto`: another backbone, or `none`. It is trained too, and teaches beside the first."""
+    latency: str | None = None
+    """For `auto`: the longest that the exported model may take for an image on this CPU, such as 20ms."""
     batch: Count = 8
     """Labeled images in a step."""
     unlabeled_batch: Count = 8
@@ -98,6 +106,10 @@ class Settings:
     def __post_init__(self) -> None:
         if self.seconds and self.steps:
             raise ValueError("give one budget, either time or steps")
+        if self.latency:
+            parse_latency(self.latency)
+        if 0 < self.tile_size < LEAST_TILE:
+            raise ValueError(f"tile_size must be 0, or at least {LEAST_TILE}")
 
     @property
     def seconds(self) -> float | None:

@@ -23,10 +23,12 @@ from fewbox.datasets.images import UnreadableImage, ValueRange, find_value_range
 from fewbox.datasets.prepare import join, resolve_no_boxes, with_classes
 from fewbox.datasets.read import read_dataset, show_problems, splits_of
 from fewbox.datasets.tags import read_tags
+from fewbox.datasets.tiling import Tiling
 
 log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 500
+MOST_SCORED_TILES = 48
 EVAL_SPLITS = frozenset({"val", "test"})  # the splits that no run learns from
 Item = TypeVar("Item")
 
@@ -51,10 +53,25 @@ class TrainingData:
     value_range: ValueRange | None
     tree: Any  # as a model file keeps it, or None
     origin: Origin
+    tiling: Tiling | None = None  # if `labeled` and `val` are tiles
+    unscored: list[Sample] = field(default_factory=list)  # the other tiles of the validation images
+
+    def tiled(self, tiling: Tiling) -> "TrainingData":
+        """With tiles for images. A few are scored, of which at least half hold an object, if so many do."""
+        val = tiling.cut(self.val)
+        boxed, bare = [s for s in val if len(s.boxes)], [s for s in val if not len(s.boxes)]
+        boxed = spread(boxed, round(MOST_SCORED_TILES * max(0.5, len(boxed) / max(1, len(val)))))
+        scored = {*boxed, *spread(bare, MOST_SCORED_TILES - len(boxed))}
+        val, unscored = ([tile for tile in val if (tile in scored) == wanted] for wanted in (True, False))
+        return replace(self, labeled=tiling.cut(self.labeled), val=val, unscored=unscored, tiling=tiling)
 
     def to_train_on(self, refit: bool) -> list[Sample]:
         """The labeled images; with `refit` also those that were held out, but never a `--val` set."""
-        return self.labeled + self.val if refit and self.held_out else self.labeled
+        samples = self.labeled + self.val + self.unscored if refit and self.held_out else self.labeled
+        if not self.tiling:
+            return samples
+        boxed = [tile for tile in samples if not tile.ignored.all()]  # most of a scan may be background
+        return boxed + spread([tile for tile in samples if tile.ignored.all()], len(boxed) // 3 + 1)
 
     def boxes_per_image(self) -> np.ndarray:
         """(K,) of each class, over the images whose labellers looked for it."""
@@ -79,9 +96,18 @@ class TrainingData:
     def small_box_share(self) -> float:
         """The side of a small box of the class whose boxes are smallest, since each class counts alike."""
         sides = np.sqrt(self.box_shares().prod(1))
-        labels = np.concatenate([sample.labels[~sample.ignored] for sample in self.labeled])
-        common = [sides[labels == label] for label in np.flatnonzero(np.bincount(labels) >= 5)]
+        common = [own for own in self.by_class(sides) if len(own) >= 5]
         return float(min(np.quantile(own, 0.25) for own in [sides, *common]))
+
+    def large_box_share(self) -> float:
+        """The long side of a large box, or of a usual one of the class whose boxes are largest."""
+        sides = self.box_shares().max(1)
+        return float(max(np.quantile(sides, 0.9), *map(np.median, self.by_class(sides))))
+
+    def by_class(self, values: np.ndarray) -> list[np.ndarray]:
+        """A value for each box, divided among the classes that have any."""
+        labels = np.concatenate([sample.labels[~sample.ignored] for sample in self.labeled])
+        return [values[labels == label] for label in np.unique(labels)]
 
     def box_shares(self) -> np.ndarray:
         """(N, 2) the width and height of each box, as shares of its image's longest side."""

@@ -1,8 +1,11 @@
 """From a sample to its pixels: decoded, cropped, scaled and flipped. Needs no torch."""
 
+import io
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from functools import lru_cache
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from fewbox.datasets.images import UnreadableImage, ValueRange, as_rgb, image_si
 from fewbox.datasets.video import split_frame
 
 SIZE_MULTIPLE = 32  # of the sides of a batch, as backbones need
+TILE_QUALITY = 95
 Size = tuple[int, int]  # width and height
 
 
@@ -36,6 +40,26 @@ class Decoder:
         self.cache: dict[Hashable, Any] = {}
         self.header_size = lru_cache(2**16)(image_size)
         self.whole = lru_cache(1)(lambda path: load_image(path, value_range=value_range))  # for its windows
+        self.lock = Lock()  # or each thread would decode that image for itself
+        self.tiles: dict[Hashable, bytes] = {}
+
+    def prepare(self, samples: Iterable[Sample]) -> None:
+        """Keep the windows that will be read in any order as JPEGs, so that each scan is decoded once."""
+        wanted = {(each.path, each.window): each for each in samples if each.path and each.window}
+        for key in sorted(wanted.keys() - self.tiles.keys()):
+            with suppress(UnreadableImage), io.BytesIO() as file:
+                self.cut(wanted[key]).save(file, "JPEG", quality=TILE_QUALITY, subsampling="4:4:4")
+                self.tiles[key] = file.getvalue()
+
+    def cut(self, sample: Sample) -> Image.Image:
+        """All of the sample's pixels."""
+        if tile := self.tiles.get((sample.path, sample.window)):
+            return Image.open(io.BytesIO(tile)).convert("RGB")
+        with self.lock if sample.window else nullcontext():
+            whole = (
+                self.whole(sample.path) if sample.image is None else as_rgb(sample.image, self.value_range)
+            )
+        return whole.crop(sample.window) if sample.window else whole
 
     def read(self, sample: Sample, longest: int, part: np.ndarray | None = None) -> View | UnreadableImage:
         """The sample under its transform, or a box of that view's entries. See `scaled` for its size."""
@@ -61,17 +85,19 @@ class Decoder:
         if cached := self.cache.get(key := (sample.path, sample.window, longest)):
             return cached
         if sample.image is not None or sample.window or split_frame(sample.path):
-            whole = (
-                self.whole(sample.path) if sample.image is None else as_rgb(sample.image, self.value_range)
-            )
-            image = whole.crop(sample.window) if sample.window else whole
+            image = self.cut(sample)
             size = image.size
         else:  # a JPEG is quicker to decode small
             image = load_image(sample.path, longest=longest, value_range=self.value_range)
             size = image_size(sample.path)
         if max(image.size) > longest:
             image = image.resize(fitted(*size, longest), Image.Resampling.BILINEAR, reducing_gap=2)
-        self.keep(sample, key, (image, size), 4 * image.width * image.height)  # Pillow has 4 bytes a pixel
+        if (
+            not sample.window or (sample.path, sample.window) in self.tiles
+        ):  # else `prepare` may yet change it
+            self.keep(
+                sample, key, (image, size), 4 * image.width * image.height
+            )  # Pillow has 4 bytes a pixel
         return image, size
 
     def keep(self, sample: Sample, key: Hashable, value: Any, size: int) -> None:

@@ -4,7 +4,7 @@ Its features stand in for pixels in training, so mosaics, crops and masks are cu
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -60,8 +60,15 @@ class FeatureCache(ImageReader):
         (small, large), flip, turn = augment.zoom, augment.flip > 0, augment.upside_down > 0
         choices = [(1, False, False), (1, flip, False), (small, flip, turn), (large, False, turn)]
         choices += [(small, False, False), (large, flip, False), (1, False, turn), (1, flip, turn)]
-        distinct = dict.fromkeys(Transform(zoom, 1, *flips) for zoom, *flips in choices)
+        swaps = (augment.transpose > 0 and at % 3 == 1 for at in range(len(choices)))
+        distinct = dict.fromkeys(
+            Transform(zoom, 1, mirrored, turned, swap)
+            for (zoom, mirrored, turned), swap in zip(choices, swaps, strict=True)
+        )
         self.transforms = list(distinct)[: augment.cached_poses]
+
+    def prepare(self, samples: Iterable[Sample]) -> None:
+        self.images.prepare(samples)
 
     def read(self, sample: Sample, longest: int, part: np.ndarray | None = None) -> View | UnreadableImage:
         view = self.features(sample, longest)
@@ -90,7 +97,9 @@ class FeatureCache(ImageReader):
     ) -> Transform:
         """Labeled images are few and worth the most, so they alone have more than one."""
         is_labeled = sample.is_annotated and sample.scores is None
-        return self.transforms[random.integers(len(self.transforms) if is_labeled else 1)]
+        return self.transforms[
+            random.integers(len(self.transforms[: augment.cached_poses]) if is_labeled else 1)
+        ]
 
     def canvases(self, count: int, width: int, height: int) -> np.ndarray:
         return np.zeros((count, height // self.stride, width // self.stride, self.channels + 1), np.int8)

@@ -39,7 +39,8 @@ def noisy_student(step: Step) -> Losses:
 
 SELF_TRAINING = Method(
     noisy_student,
-    reads="pseudo.threshold pseudo.class_weight pseudo.mask pseudo.mixup augment.cached_poses",
+    reads="pseudo.threshold pseudo.class_weight pseudo.mask pseudo.mixup augment.cached_poses "
+    "tile_size second_backbone latency",
     defaults={
         "batch": 6,
         "unlabeled_batch": 10,

@@ -1,5 +1,6 @@
 """Any timm model as a source of feature maps."""
 
+import logging
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from fewbox.models.frozen_norm import freeze_batch_norm
 
 PLAIN_STRIDE = 16  # a plain ViT's input is rescaled so that each of its patches covers this many pixels
 PLAIN_LAYERS = 4
+
+# timm warns of the classifier's weights, which a backbone is meant to leave out.
+logging.getLogger("timm.models._builder").addFilter(lambda line: "Unexpected keys" not in line.getMessage())
 
 
 class Backbone(nn.Module):

@@ -18,7 +18,7 @@ Picture = str | Path | Image.Image | np.ndarray
 Result = Detections | UnreadableImage
 
 # What is known of a model beside its classes and its network. Its file keeps them, and so does an export.
-FACTS = ("threshold", "value_range", "trained_on", "source_size", "overlaps", "curves")
+FACTS = ("threshold", "value_range", "trained_on", "source_size", "tile_overlap", "overlaps", "curves")
 
 
 class Predictor(ABC):
@@ -28,6 +28,9 @@ class Predictor(ABC):
     threshold = 0.3  # the least score that is worth showing, where no held-out images chose one
     value_range: ValueRange | None = None  # of images with over 8 bits
     source_size: int | None = None  # the usual longest side of the training images, before they were scaled
+    tile_overlap: int | None = (
+        None  # in pixels, if those were tiles of larger images; so it predicts in tiles
+    )
     trained_on: Sequence[str] = ()  # content keys of the labeled images
     overlaps: Sequence[Sequence[str]] | None = None  # the pairs of classes that share a box in those images
     curves: Curves | None = None  # how it did on the held-out images, at each threshold
@@ -43,7 +46,7 @@ class Predictor(ABC):
 
         if descend:
             raise InputError("--descend needs a model with a class tree. Leave it out, or train with --tree.")
-        return Tiles(self, None if tile is True else tile) if tile else self
+        return Tiles(self, None if tile is True else tile) if tile or self.tile_overlap else self
 
     def stream(
         self,
@@ -95,7 +98,9 @@ def known_from(facts: Mapping[str, Any]) -> dict[str, Any]:
     return {key: facts[key] for key in FACTS if key in facts}
 
 
-def as_sample(picture: Picture) -> Sample:
+def as_sample(picture: Picture | Sample) -> Sample:
+    if isinstance(picture, Sample):
+        return picture
     if isinstance(picture, str | Path):
         return Sample(str(picture), Kind.UNLABELED)
     if not isinstance(picture, Image.Image | np.ndarray):

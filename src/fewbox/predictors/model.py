@@ -44,6 +44,7 @@ class Model(Predictor):
     value_range: ValueRange | None = None
     trained_on: Sequence[str] = ()
     source_size: int | None = None
+    tile_overlap: int | None = None
     overlaps: Sequence[Sequence[str]] | None = None
     curves: Curves | None = None
     reader: ImageReader | None = None  # a run's own, with its cache

@@ -1,22 +1,22 @@
 """Cutting a large image into tiles, and joining what was found in them.
 
-Tiles overlap by half, and each speaks for the boxes whose centres lie in its middle. So an object of up
-to half a tile is reported by a tile that shows all of it, and the scraps at a tile's border by none.
+Tiles overlap, and each speaks for the boxes whose centres lie in its middle. So an object that fits in the
+overlap is reported by a tile that shows all of it, and the scraps at a tile's border by none.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from fewbox.core.boxes import Detections
+from fewbox.core.boxes import Detections, clip_to
 from fewbox.core.errors import InputError
 from fewbox.datasets.dataset import Sample
 from fewbox.datasets.images import UnreadableImage, as_rgb, load_image
+from fewbox.datasets.tiling import Tiling
 from fewbox.predictors.base import Predictor, Result, or_raise
 
-RIM = 0.2  # of a tile's side. Just under a quarter, so that no box falls between two middles
+RIM = 0.4  # of the overlap. Just under a half, so that no box falls between two middles
 SAME_OBJECT_IOU = 0.5
 
 
@@ -28,8 +28,11 @@ class Tiles(Predictor):
             raise InputError("The size of this model's training images is not known. Give --tile-size.")
         self.predictor, self.side = predictor, side
         self.describe_as(predictor)
+        self.tile_overlap = None  # it takes whole images
 
     def detect(self, samples: Iterable[Sample], threshold: float = 0) -> Iterator[Result]:
+        own = self.predictor.tile_overlap if self.side == self.source_size else None  # as it was trained
+        tiling = Tiling(self.side, own or self.side // 2)
         for sample in samples:
             try:
                 if sample.image is None:
@@ -40,33 +43,25 @@ class Tiles(Predictor):
                 yield error
                 continue
             size = (sample.width, sample.height) if sample.window else image.size
-            windows = cover(size, self.side)
+            windows = tiling.windows(size) if own else tiling.cover(size)
             tiles = map(replace(sample, image=image).crop, windows)
             parts = list(map(or_raise, self.predictor.detect(tiles, threshold)))
-            yield replace(join(parts, windows), size=size) if len(parts) > 1 else parts[0]
+            found = join(parts, windows, tiling.overlap) if len(parts) > 1 else parts[0]
+            boxes, visible = clip_to(found.boxes, np.array([0, 0, *size]))
+            yield replace(found, boxes=boxes, size=size, features=None)[visible > 0]
 
 
-def cover(size: tuple[int, int], side: int) -> np.ndarray:
-    """(T, 4) boxes that cover an image, each `side` wide and high where the image has room."""
-    starts = [
-        np.linspace(0, spare, math.ceil(2 * spare / side) + 1).round().astype(int)
-        for spare in np.maximum(np.subtract(size, side), 0)
-    ]
-    corners = np.stack(np.meshgrid(*starts), -1).reshape(-1, 2)
-    return np.c_[corners, np.minimum(corners + side, size)]
-
-
-def middles(windows: np.ndarray) -> np.ndarray:
+def middles(windows: np.ndarray, overlap: int) -> np.ndarray:
     """(T, 4) the windows without their rims, except at the border of the image."""
-    rim = RIM * (windows[0, 2:] - windows[0, :2])
+    rim = np.full(2, RIM * overlap)
     at_border = windows == np.r_[0, 0, windows[-1, 2:]]
     return np.where(at_border, windows, windows + np.r_[rim, -rim])
 
 
-def join(parts: Sequence[Detections], windows: np.ndarray) -> Detections:
+def join(parts: Sequence[Detections], windows: np.ndarray, overlap: int) -> Detections:
     """From the detections of each window, in its own pixels, to those of the image."""
     rows = []
-    for found, window, middle in zip(parts, windows, middles(windows), strict=True):
+    for found, window, middle in zip(parts, windows, middles(windows, overlap), strict=True):
         boxes = found.boxes + np.tile(window[:2], 2)
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
         own = ((middle[:2] <= centres) & (centres <= middle[2:])).all(1)

@@ -1,80 +1,122 @@
-"""The default recipe: the labels alone, then rounds of self-training, while held-out images say they pay."""
+"""The default recipe: the labels alone, then self-training, with a teacher that knows more."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 
 from fewbox.core.boxes import Transform
 from fewbox.datasets.dataset import Sample
 from fewbox.evaluation.intervals import compare
-from fewbox.evaluation.scores import score
-from fewbox.methods.base import Method
+from fewbox.loading.loader import Sources
+from fewbox.methods.base import Method, Step
 from fewbox.methods.supervised import supervised_losses
+from fewbox.models.base import Losses
 from fewbox.predictors.base import Predictor
-from fewbox.predictors.ensemble import TTA
+from fewbox.predictors.ensemble import TTA, Ensemble
 from fewbox.predictors.model import Model
 from fewbox.pseudo_labels.filtering import filter_pseudo_labels
-from fewbox.recipes.trial import choose_by_trial
+from fewbox.recipes.crops import in_tiles, is_too_short
+from fewbox.recipes.latency import within_latency
+from fewbox.recipes.trial import start, trial_of, with_views
 from fewbox.runs.run import Run
 from fewbox.training.trainer import Phase
 
 LEAST_SCORE = 0.02  # of a box that a labelling pass keeps, since a tag may vouch for it
 AVERAGED_SHARE = 0.4  # of an earlier model's weights in a later one
 LEARNT_AFTER = 25  # epochs over the labeled images
-LEAST_STEPS_ON_CROPS = 1000  # before then, more steps on the labels gain more than self-training does
+LEAST_EPOCHS = 10  # before then, time gains more on the labels than on self-training
+SCORED_AT = 0.82  # the share of the budget at which every kind of run is scored, so that they compare
+REFIT_LR, REFIT_REPEATS = 0.4, 3  # for the last stage: its learning rate, and the held-out images' weight
+LEAST_TEACHING = 0.7  # of the better model's AP: a model with less would drag their ensemble down
+MOST_LOST = 0.15  # of the AP, on held-out images that are too few for an interval
 
 
 def auto(run: Run, method: Method) -> Model:
-    data = run.data
-    labeled, all_labeled = data.to_train_on(refit=False), data.to_train_on(refit=True)
+    data = run.data = in_tiles(run.data, run.request)
+    run.request = within_latency(run, method)
+    labeled = {"labeled": data.to_train_on(refit=False)}
     others = {source: images for source in ("unlabeled", "tagged") if (images := getattr(data, source))}
-    losses = method.losses if others else supervised_losses
-    model = run.start(choose_by_trial(run, method), Phase("heaviest", losses, {"labeled": labeled} | others))
+    heaviest = Phase("heaviest", method.losses if others else supervised_losses, labeled | others)
+    model, second = start(run, method, heaviest)
 
-    begin = 0.55 if model.settings.augment.crop else 0.35  # a crop shows only a little of its image
-    first = run.fit(model, Phase("labels alone", supervised_losses, {"labeled": labeled}, until=begin))
-    run.metrics["kept"] = "labels alone"
+    is_short = is_too_short(run, model.settings) and not (others and second)
+    spent = SCORED_AT if is_short else 0.25 if second else 0.35
+    first = student = run.fit(model, Phase("labels alone", supervised_losses, labeled, spent))
     if data.val:
-        run.metrics["first_stage"] = run.step("first scores", lambda: scores(run, first))
-        run.progress.tell(run.metrics["first_stage"])
-    steps = run.record.stages["labels alone"].steps
-    share = AVERAGED_SHARE * min(1, steps * model.settings.batch / len(labeled) / LEARNT_AFTER)
-    run.metrics["too_short"] = bool(others and model.settings.augment.crop and steps < LEAST_STEPS_ON_CROPS)
+        run.metrics["first_stage"] = run.score("labels alone", first)
+    epochs = epochs_of(run, first)
+    share = AVERAGED_SHARE * min(1, epochs / LEARNT_AFTER)
+    too_short = is_short or (epochs < LEAST_EPOCHS and not run.budget.in_steps and not data.tagged)
+    run.metrics |= {"kept": "labels alone", "too_short": bool(others and too_short)}
 
-    if others and not run.metrics["too_short"]:
-        teacher = first
-        if data.tagged:  # tags must be learnt before they can guide a labelling pass
-            begin += 0.08
-            sources = {"labeled": labeled, "tagged": run.pool("tagged", first)}
-            teacher = run.fit(first, Phase("tags", supervised_losses, sources, until=begin))
-        middle = begin + 0.54 * (1 - begin)
-        student = self_train(run, method, "first round", teacher, labeled, begin, middle)
-        knows_more = data.has_unboxed_classes()  # than the first model, which the held-out boxes cannot show
-        student = student if knows_more else run.keep(averaged(student, first, share))
-        if data.val:
-            run.metrics["gain"] = run.step("gain", lambda: gain(run, first, student))
-        if knows_more or not data.val or run.metrics["gain"]["AP"] >= 0:
-            run.metrics["kept"] = "all images"
-            last = self_train(run, method, "second round", student, all_labeled, middle, 1)
-            return averaged(last, student, share)
+    if too_short or not others:
+        if not is_short:
+            student = run.fit(first, Phase("more labels", supervised_losses, labeled, SCORED_AT))
+            student = averaged(student, first, share)
+        return refit(run, student, "all labels", supervised_losses, {})
 
-    last = run.fit(run.keep(first), Phase("all labels", supervised_losses, {"labeled": all_labeled}))
-    return averaged(last, first, share)
+    if data.tagged:  # tags must be learnt before they can guide a labelling pass
+        spent += 0.08
+        tagged = {"tagged": run.pool("tagged", first)}
+        student = run.fit(first, Phase("tags", supervised_losses, labeled | tagged, spent))
+    knows_more = data.has_unboxed_classes()  # than the first model, which the held-out boxes cannot show
+    teacher = with_tta(student)
+    if second and not knows_more:
+        teacher, spent = with_second(run, first, second, spent)
+    pseudo = label(run, teacher, student, spent)
+    student = run.fit(student, Phase("first round", method.losses, labeled | pseudo, SCORED_AT))
+    student = student if knows_more else averaged(student, first, share)
+    if data.val:
+        run.metrics["gain"] = run.step("gain", lambda: gain(run, first, student))
+        if not knows_more and harmed(run.metrics["first_stage"]["AP"], **run.metrics["gain"]):
+            return refit(run, first, "all labels", supervised_losses, {})
+    run.metrics["kept"] = "all images"
+    return refit(run, student, "second round", method.losses, pseudo)
 
 
-def self_train(
-    run: Run, method: Method, name: str, model: Model, labeled: Sequence[Sample], begin: float, until: float
-) -> Model:
-    """One round: the model labels the other images, and goes on to learn from them."""
-    settings, sources = model.settings, {"labeled": labeled}
-    pools = {source: pool for source in ("unlabeled", "tagged") if (pool := run.pool(source, model))}
-    labelling = (until - begin) * (0.6 if settings.augment.cached_poses else 0.3)  # it also fills the cache
+def epochs_of(run: Run, first: Model) -> float:
+    names = trial_of(first.settings), "labels alone"
+    steps = sum(stage.steps for name, stage in run.record.stages.items() if name in names)
+    return steps * first.settings.batch / len(run.data.to_train_on(refit=False))
+
+
+def refit(run: Run, model: Model, name: str, losses: Callable[[Step], Losses], pseudo: Sources) -> Model:
+    """The last stage adds the held-out images. It is short and gentle, so that their scores still hold."""
+    data, optimizer = run.data, model.settings.optimizer
+    labeled = data.to_train_on(refit=True) + (REFIT_REPEATS - 1) * (data.val if data.held_out else [])
+    settings = replace(model.settings, optimizer=replace(optimizer, lr=REFIT_LR * optimizer.lr))
+    gentle = run.keep(replace(model, settings=settings))
+    return run.fit(gentle, Phase(name, losses, {"labeled": labeled, **pseudo}))
+
+
+def with_second(run: Run, first: Model, second: Model, spent: float) -> tuple[Predictor, float]:
+    """Two unlike models know more than either. Also gives the share of the budget that is then spent."""
+    is_frozen = second.settings.augment.cached_poses
+    if is_frozen or not first.settings.augment.cached_poses:  # a convnet that lost to a ViT would need long
+        spent += 0.08 if is_frozen else 0.25
+        sources = {"labeled": run.data.to_train_on(refit=False)}
+        second = run.fit(with_views(second, 2), Phase("second teacher", supervised_losses, sources, spent))
+    if second.reader:
+        second.reader.cache.clear()  # nothing more is trained from it
+    second = replace(second, reader=None)
+    if not run.data.val:
+        return Ensemble([first, second]), spent
+    own, other = run.metrics["first_stage"]["AP"], run.score("second teacher", second)["AP"]
+    if other < LEAST_TEACHING * own:
+        return with_tta(first), spent
+    return Ensemble([second] if own < LEAST_TEACHING * other else [first, second]), spent
+
+
+def label(run: Run, teacher: Predictor, student: Model, spent: float) -> dict[str, Sequence[Sample]]:
+    """Pseudo-labels for as many of the other images as the first part of the round allows."""
+    settings, sources = student.settings, dict[str, Sequence[Sample]]()
+    pools = {source: pool for source in ("unlabeled", "tagged") if (pool := run.pool(source, student))}
+    labelling = (SCORED_AT - spent) * (0.5 if settings.augment.cached_poses else 0.25)  # it fills the cache
     for done, (source, pool) in enumerate(pools.items(), 1):
-        end = begin + labelling * done / len(pools)
-        labelled = run.label(f"{name}: labelling {source} images", with_tta(model), pool, LEAST_SCORE, end)
+        end = spent + labelling * done / len(pools)
+        labelled = run.label(f"labelling {source} images", teacher, pool, LEAST_SCORE, end)
         kept = filter_pseudo_labels(labelled, run.data.boxes_per_image(), settings.pseudo.threshold)
         sources[source] = kept or pool[:1]  # which teaches nothing
-    return run.fit(model, Phase(name, method.losses, sources, until))
+    return sources
 
 
 def with_tta(model: Model) -> Predictor:
@@ -97,10 +139,11 @@ def averaged(model: Model, earlier: Model, share: float) -> Model:
     return model.with_weights({k: own[k].lerp(other[k], share) for k in own if own[k].is_floating_point()})
 
 
-def scores(run: Run, model: Model) -> dict[str, Any]:
-    return score(*run.predict(model, run.to_score_on(model))).to_json()
-
-
 def gain(run: Run, before: Model, after: Model) -> dict[str, float]:
     (truth, baseline), (_, found) = (run.predict(model, run.to_score_on(before)) for model in (before, after))
     return asdict(compare(truth, baseline, found))
+
+
+def harmed(before: float, AP: float, low: float | None, high: float | None) -> bool:
+    """Whether a gain is a loss by more than chance. On a handful of images, a small one says nothing."""
+    return -MOST_LOST * before > AP if high is None else high < 0

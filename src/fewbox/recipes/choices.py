@@ -5,18 +5,15 @@ from typing import NamedTuple
 import torch
 
 from fewbox.config import Settings
-from fewbox.config.layers import Layer
+from fewbox.config.layers import Layer, Request
 from fewbox.core import ranks
-from fewbox.core.hardware import Hardware
 from fewbox.datasets.training_data import TrainingData
 from fewbox.methods.base import Method
 from fewbox.models import DETECTORS
 from fewbox.models.backbones import is_plain_vit
+from fewbox.recipes.speed import work_in
 from fewbox.runs.run import Run
 
-# Work is counted in quarters of an hour on two cores with bf16. These are rough speeds on that scale.
-ACCELERATOR_SPEEDS = {"cuda": 40, "mps": 6}
-STEPS_PER_UNIT = 3000  # so that a budget in steps is judged with no clock
 SMALL_BOX_PIXELS, LEAST_IMAGE_SIZE = 20, 192  # at one unit of work, for a backbone that is trained
 FROZEN_SIZE_FACTOR = 2  # a ViT's finest stride is twice as coarse, and its cached features cost nothing
 
@@ -34,21 +31,15 @@ NETWORKS = (
 )
 
 
-def work_on(hardware: Hardware, settings: Settings) -> float:
-    if settings.seconds is None:
-        return (settings.steps or 0) / STEPS_PER_UNIT
-    cpu_speed = (torch.get_num_threads() / 2) ** 0.7 * (0.5 if hardware.precision == "fp32" else 1)
-    return ACCELERATOR_SPEEDS.get(hardware.device.type, cpu_speed) * ranks.count() * settings.seconds / 900
-
-
 def affordable(run: Run) -> tuple[float, Networks]:
-    work = run.step("affordable work", lambda: work_on(run.hardware, run.request.settings))
+    asked = run.request.settings
+    work = run.step("affordable work", lambda: work_in(asked.steps, asked.seconds, run.hardware))
     return work, max(networks for networks in NETWORKS if networks.least_work <= work)
 
 
 def choose_image_size(data: TrainingData, work: float, frozen: bool) -> int:
     """Large enough for the small boxes, as far as the images' own size and the budget go."""
-    growth = max(work, 0.3) ** 0.2
+    growth = max(work, 0.1 if frozen else 0.3) ** 0.2
     small_box = data.small_box_share()
     wanted = (
         growth * max(LEAST_IMAGE_SIZE, SMALL_BOX_PIXELS / small_box) * (FROZEN_SIZE_FACTOR if frozen else 1)
@@ -57,9 +48,9 @@ def choose_image_size(data: TrainingData, work: float, frozen: bool) -> int:
     return 32 * round(min(wanted, own, (384 if frozen else 512) * growth) / 32)
 
 
-def choose(run: Run, method: Method, *preferred: Layer) -> Settings:
-    """`preferred` are the recipe's own choices, which beat these."""
-    (work, networks), request, data = affordable(run), run.request, run.data
+def choose(run: Run, method: Method, *preferred: Layer, request: Request | None = None) -> Settings:
+    """`preferred` are the recipe's own choices, which beat these. `request` is the run's, by default."""
+    (work, networks), request, data = affordable(run), request or run.request, run.data
     asked = request.over({"backbone": networks.convnet, "network": {"frozen_stride": 32}}, *preferred)
     frozen = is_plain_vit(asked.backbone) and asked.network.frozen_stride >= 32
     size = request.over({"image_size": choose_image_size(data, work, frozen)}, *preferred).image_size

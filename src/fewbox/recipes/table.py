@@ -39,7 +39,8 @@ METHODS: dict[str, tuple[Callable[[Run, Method], Model], Method]] = {
     "pretrain": (papers.pretrain, CLASSIFICATION),
 }
 # Only some methods read these.
-METHOD_SETTINGS = ("pseudo.", "strong_weak.", "augment.cached_poses", "high_resolution")
+METHOD_SETTINGS: tuple[str, ...] = ("pseudo.", "strong_weak.", "augment.cached_poses", "high_resolution")
+METHOD_SETTINGS += ("tile_size", "second_backbone", "latency")
 
 
 def run_job(job: Job, typed: Layer, stored: Layer) -> Outcome:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fewbox.core.boxes import Detections
 from fewbox.core.outputs import write_text
-from fewbox.datasets.dataset import Dataset, Kind, Sample
+from fewbox.datasets.dataset import Dataset, Sample
 from fewbox.datasets.images import ValueRange
 from fewbox.evaluation.intervals import interval
 from fewbox.evaluation.scores import score_table
@@ -23,6 +23,7 @@ from fewbox.report.pictures import gallery, worst_images
 
 UNIT_SQUARE = ((0, 0), (1, 1))
 MAIN_CURVES = {
+    "held_out_mAP": "mAP on some of the held-out images",
     "loss": "Loss",
     "lr": "Learning rate",
     "pseudo_boxes": "Pseudo-labels per unlabeled image",
@@ -39,7 +40,7 @@ def write_report(
     threshold: float,
     value_range: ValueRange | None = None,
     run: dict[str, Any] | None = None,
-    pseudo: Sequence[tuple[str, Detections]] = (),
+    pseudo: Sequence[tuple[Sample, Detections]] = (),
 ) -> None:
     """Report on one `Detections` per sample of `truth`, low scores included.
 
@@ -59,7 +60,7 @@ def write_report(
         threshold=threshold,
         curves=[curves.pop(name) for name in MAIN_CURVES if name in curves],
         more_curves=list(curves.values()),
-        pseudo=gallery(((Sample(at, Kind.UNLABELED), [(own, [])], None) for at, own in pseudo), value_range),
+        pseudo=gallery(((sample, [(own, [])], None) for sample, own in pseudo), value_range),
         **_findings(truth, found, threshold, value_range),
     )
     write_text(Path(path), page.encode(errors="replace").decode())  # a file name need not be valid Unicode

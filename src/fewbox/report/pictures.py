@@ -51,8 +51,12 @@ def gallery(entries: Iterable[Entry], value_range: ValueRange | None) -> list[di
         size, image = (sample.width or extent[0], sample.height or extent[1]), None
         if Path(sample.path).is_absolute():  # else it was not found, and this is only its name
             with suppress(UnreadableImage):
-                image = load_image(sample.path, longest=SIDE, value_range=value_range)
+                image = load_image(
+                    sample.path, longest=None if sample.window else SIDE, value_range=value_range
+                )
                 size, pixels = image_size(sample.path), pixels + image.width * image.height
+                if sample.window:
+                    image, size = image.crop(sample.window), (sample.width, sample.height)
         if image or counts is not None:
             urls = [_data_url(image or Image.new("RGB", (1, 1), "#444"), size, *view) for view in views]
             name = "/".join(Path(sample.path).parts[-2:])  # enough to find it; a report gets passed around

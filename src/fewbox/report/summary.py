@@ -11,6 +11,9 @@ def run_summary(metrics: dict[str, Any], folder: Path) -> str:
     """`metrics` is the content of metrics.json."""
     lines = [f"Trained for {metrics['steps']} steps in {metrics['seconds']:.0f} s."]
     held_out = counted(metrics["images"]["held_out"], "held-out image")
+    if tiles := metrics.get("tiles"):
+        lines.append(f"It learnt from tiles of {tiles['side']} px, and predicts in such tiles.")
+        held_out = f"{counted(tiles['held_out'], 'tile')} of {held_out}"
     if "top1" in metrics:
         lines.append(f"On {held_out}: top-1 {points(metrics['top1'])}  top-5 {points(metrics['top5'])}")
     elif metrics["val"]:
@@ -30,6 +33,11 @@ def run_summary(metrics: dict[str, Any], folder: Path) -> str:
         )
     if metrics["pseudo_boxes_per_image"]:
         lines.append(f"Pseudo-labels per image at the end: {metrics['pseudo_boxes_per_image']:.2f}")
+    if seconds := metrics.get("exported_seconds_per_image"):
+        lines.append(f"Exported for OpenVINO, this network took {1000 * seconds:.1f} ms an image here.")
+    elif seconds := metrics.get("seconds_per_image"):
+        unit = "a tile" if metrics["tiles"] else "an image"
+        lines.append(f"It took {1000 * seconds:.0f} ms {unit} to predict, on {metrics['hardware']}.")
     return "\n".join([*lines, f"Model: {folder / 'model.safetensors'}", f"Report: {folder / 'report.html'}"])
 
 

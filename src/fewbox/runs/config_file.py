@@ -34,7 +34,7 @@ def checked(layer: Layer, origin: object, locate: Callable[[str], str] = os.path
     """The same settings, with their proper types and with absolute paths."""
 
     def resolve(path: Any) -> Any:
-        return locate(os.path.expanduser(path)) if isinstance(path, str | Path) else path
+        return locate(os.path.expanduser(path)) if isinstance(path, str | os.PathLike) else path
 
     layer = dict(layer)
     for name in layer.keys() & PATH_SETTINGS:

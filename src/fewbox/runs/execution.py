@@ -16,11 +16,10 @@ from fewbox.core import ranks
 from fewbox.core.boxes import Detections
 from fewbox.core.hardware import more_kernels, threads_within_quota
 from fewbox.core.stored import FORMATS, read_facts
-from fewbox.datasets.dataset import Dataset
-from fewbox.datasets.training_data import TrainingData, spread
+from fewbox.datasets.dataset import Dataset, Sample
+from fewbox.datasets.training_data import TrainingData
 from fewbox.evaluation.scores import score
 from fewbox.evaluation.threshold import measure_curves, operating_threshold
-from fewbox.predictors.base import as_sample
 from fewbox.predictors.model import Model
 from fewbox.predictors.overlaps import find_overlaps, one_class_each
 from fewbox.runs.budget import Budget
@@ -42,7 +41,7 @@ class Outcome:
     metrics: dict[str, Any]
     truth: Dataset  # the held-out images
     found: list[Detections]
-    pseudo: list[tuple[str, Detections]]  # a few of the other images
+    pseudo: list[tuple[Sample, Detections]]  # a few of the other images
     asked: Layer  # the settings that the run began with, before it chose the others
 
 
@@ -79,21 +78,24 @@ def execute(recipe: Callable[[Run], Model], job: Job) -> Outcome:
 def conclude(run: Run, model: Model, stopped: str | None) -> Outcome:
     """Score the model and save it. One that trained on the held-out images is judged by the one before it."""
     data, record, settings = run.data, run.record, model.settings
+    started = time.monotonic()
     truth, found = run.predict(replace(run.scorable or model, reader=None), data.val)
+    seconds_per_image = (time.monotonic() - started) * ranks.count() / len(found) if found else None
     saved = replace(model, reader=None, overlaps=find_overlaps([*data.labeled, *data.val], model.classes))
     if truth.samples:
         reported = [one_class_each(each, saved.overlaps) for each in found]
         saved.threshold, saved.curves = operating_threshold(truth, reported), measure_curves(truth, reported)
     ranks.on_writer(lambda: saved.save(run.folder.model))
 
-    others = spread(data.unlabeled or [sample.path for sample in data.tagged], TIMED_IMAGES)
-    shown, pseudo = run.predict(saved, list(map(as_sample, others)), saved.threshold)
+    others = run.pool("unlabeled" if data.unlabeled else "tagged", model)[:TIMED_IMAGES]
+    shown, pseudo = run.predict(saved, others, saved.threshold)
     metrics = {
         "format": FORMATS["metrics"],
         "method": settings.method,
         "detector": settings.detector,
         "backbone": settings.backbone,
-        "images": image_counts(data),
+        "images": image_counts(run.given_data),
+        "tiles": data.tiling and data.tiling._asdict() | {"held_out": len(data.val)},
         "unreadable": sorted(run.unreadable),
         "val": score(truth, found).to_json() if truth.samples else None,
         "refit": run.scorable is not model,
@@ -103,6 +105,8 @@ def conclude(run: Run, model: Model, stopped: str | None) -> Outcome:
         "steps": record.steps,
         "seconds": run.budget.seconds(),
         "seconds_per_step": statistics.median(record.step_seconds) if record.step_seconds else None,
+        "seconds_per_image": seconds_per_image,
+        "hardware": str(run.hardware),
         "student_images_per_step": last_phase_mean(record, "student_images"),
         "teacher_images_per_step": last_phase_mean(record, "teacher_images"),
         "pseudo_boxes_per_image": last_phase_mean(record, "pseudo_boxes", 0.1),
@@ -113,7 +117,7 @@ def conclude(run: Run, model: Model, stopped: str | None) -> Outcome:
     }
     run.progress.tell(metrics["val"])
     paths = {name: value for name, value in run.request.given.items() if name in PATH_SETTINGS}
-    examples = [(sample.path, own) for sample, own in zip(shown.samples, pseudo, strict=True)]
+    examples = list(zip(shown.samples, pseudo, strict=True))
     return Outcome(metrics, truth, found, examples, record.results[REQUEST] | paths)
 
 

@@ -71,4 +71,5 @@ def handed_down(init: str | None) -> tuple[Layer, Origin]:
         return {"backbone": settings["backbone"], "network": {"weights": "random"}}, Origin(
             facts["trained_on"]
         )
-    return settings, Origin(facts["trained_on"], facts["tree"], facts["threshold"])
+    tiles = {"tile_size": facts["source_size"]} if facts.get("tile_overlap") else {}
+    return settings | tiles, Origin(facts["trained_on"], facts["tree"], facts["threshold"])

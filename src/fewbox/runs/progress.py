@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 HISTORY_POINTS = 200  # in a run
 LOG_SECONDS = 30  # between lines, where there is no terminal to draw a bar on
-RECORDED_ONLY = ("loss/", "lr", "student_images", "teacher_images")
+RECORDED_ONLY = ("loss/", "lr", "student_images", "teacher_images", "held_out_mAP")
 
 
 class Progress:
@@ -79,6 +79,10 @@ class Progress:
             for name, value in self.values.items() if self.board else ():
                 self.board.add_scalar(name, value, record.steps)
             self.tell()
+
+    def scored(self, name: str, scores: dict[str, Any]) -> None:
+        log.info("On held-out images, %s: %.1f mAP.", name, 100 * scores["AP"])
+        self.tell(scores)
 
     def tell(self, scores: dict[str, Any] | None = None) -> None:
         """Call the user's callback, perhaps with scores on the held-out images."""

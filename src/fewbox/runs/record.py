@@ -28,6 +28,7 @@ class Record:
     step_seconds: list[float] = field(default_factory=list)  # of the last phase's most recent steps
     history: list[dict[str, Any]] = field(default_factory=list)
     pending: dict[str, tuple[float, float]] = field(default_factory=dict)  # sums not yet in the history
+    watched: int = 0  # the number of the latest of the regular scores on held-out images
 
 
 @dataclass(frozen=True)
