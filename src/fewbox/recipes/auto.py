@@ -1,5 +1,6 @@
 """The default recipe: the labels alone, then self-training, with a teacher that knows more."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
@@ -44,7 +45,8 @@ def auto(run: Run, method: Method) -> Model:
     if data.val:
         run.metrics["first_stage"] = run.score("labels alone", first)
     epochs = epochs_of(run, first)
-    share = AVERAGED_SHARE * min(1, epochs / LEARNT_AFTER)
+    shown = min(1, (model.settings.augment.crop or math.inf) / model.settings.image_size) ** 2  # of an image
+    share = AVERAGED_SHARE * min(1, epochs * shown / LEARNT_AFTER)
     too_short = is_short or (epochs < LEAST_EPOCHS and not run.budget.in_steps and not data.tagged)
     run.metrics |= {"kept": "labels alone", "too_short": bool(others and too_short)}
 
