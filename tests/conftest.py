@@ -53,7 +53,8 @@ def tiny():
 
 @pytest.fixture
 def slim(monkeypatch):
-    """A narrow RoI head on FCOS, and one small picture in each gallery: the rest of a tiny run costs less."""
+    """A narrow RoI head, few objects to judge flips by, and one small picture: a tiny run costs less."""
+    monkeypatch.setattr("fewbox.recipes.flips.MOST_IMAGES", 2)
     monkeypatch.setattr("fewbox.models.roi_head.HIDDEN", 32)
     monkeypatch.setattr("fewbox.report.pictures.MAX_PICTURES", 1)
     monkeypatch.setattr("fewbox.report.pictures.SIDE", 96)

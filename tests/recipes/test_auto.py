@@ -15,6 +15,8 @@ from fewbox.report.summary import run_summary
 from fewbox.runs.run import Run
 from fewbox.training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("slim")
+
 
 @pytest.mark.parametrize(
     ("gain", "kept", "last"), [(0.01, "all images", "second round"), (-0.5, "labels alone", "all labels")]

@@ -110,7 +110,13 @@ def test_pseudo_labels_lie_on_their_objects_in_what_the_student_sees(
     monkeypatch.setattr("fewbox.report.page.write_report", lambda *_, **__: None)
     own = {"init": teachers[detector].folder, "batch": 2, "unlabeled_batch": 6, "optimizer": {"lr": 1e-6}}
     own |= {"pseudo": {"mask": 0, "mixup": 0}} if method == "auto" else {}
-    run = fewbox.train(out=tmp_path, method=method, steps=5, precision="fp32", **data | PLAIN | own)
+    run = fewbox.train(
+        out=tmp_path,
+        method=method,
+        steps=7 if method == "stac" else 5,
+        precision="fp32",
+        **data | PLAIN | own,
+    )
     assert len(right) >= 6 and np.average(right, weights=trust) > 0.7
     values = [point["values"] for point in run.metrics["history"]]
     assert any(each.get("loss/pseudo/class", each.get("loss/unlabeled/class", 0)) > 0 for each in values)

@@ -87,7 +87,7 @@ def test_a_transposed_view_leads_back_to_the_same_boxes(monkeypatch):
     assert found.scores == pytest.approx([0.9])  # so all four agree
 
 
-def test_a_run_on_tiles_says_so_replays_and_hands_them_on(shapes, tiny, tmp_path):
+def test_a_run_on_tiles_says_so_replays_and_hands_them_on(shapes, tiny, slim, tmp_path):
     run = fewbox.train(labeled=shapes, out=tmp_path / "run", steps=4, tile_size=64, **tiny)
     assert run.metrics["images"]["labeled"] == 17 and run.metrics["tiles"]["held_out"] == 3 * 4
     assert "12 tiles of 3 held-out images" in run_summary(run.metrics, run.folder)

@@ -31,6 +31,7 @@ def run(patch, out, settings, fault=None):
     patch.setattr(Trainer, "gradients", watched)
     patch.setattr("fewbox.models.fcos_head.CLASS_PRIOR", 0.4)  # so even a new teacher gives pseudo-labels
     patch.setattr("fewbox.models.roi_head.HIDDEN", 32)
+    patch.setattr("fewbox.recipes.flips.MOST_IMAGES", 2)
     patch.setattr("fewbox.report.pictures.MAX_PICTURES", 1)
     fewbox.train(out=out, **settings)
     save_file(seen, f"{out}.{ranks.index()}.safetensors")
