@@ -1,5 +1,6 @@
 """Tracing is slow, so each graph is made once and run in all that can run it."""
 
+import ctypes
 import json
 import re
 import socket
@@ -21,7 +22,7 @@ from fewbox.predictors.export import as_onnx
 from fewbox.predictors.exported import ExportedModel
 from fewbox.predictors.latency import exported_seconds
 from fewbox.predictors.onnx_fitting import fitting
-from fewbox.predictors.runtimes import OnnxRuntime, OpenVino, import_openvino
+from fewbox.predictors.runtimes import OnnxRuntime, OpenVino, openvino_core
 
 TREE = {"names": ["part", "bolt", "nut", "washer"], "parents": [-1, 0, 0, 0], "ids": [""] * 4}
 VOTING = {"weights": "random", "width": 16, "vote_iou": 0.7}
@@ -83,10 +84,27 @@ def test_the_graph_scales_as_pillow_does(size):
     image = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
     (width, height), graph = fitted(*size, 96), fitting(96, None).SerializeToString()
     wanted = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
-    in_openvino = import_openvino().compile_model(import_openvino().Core().read_model(graph), "CPU")
+    in_openvino = openvino_core().compile_model(openvino_core().read_model(graph), "CPU")
     for cells in (OnnxRuntime(graph).run(image[None])[0], in_openvino(image[None])[0]):
         pixels = cells.reshape(32 * cells.shape[1], -1, 3)
         np.testing.assert_allclose(pixels[:height, :width], wanted, atol=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks glibc")
+def test_freeing_models_leaves_signals_a_stack_that_is_still_there(exports):
+    def signal_stack():
+        ctypes.CDLL(None).sigaltstack(None, stack := (ctypes.c_size_t * 3)())
+        return stack[0]
+
+    models, stacks = [fewbox.load(exports / "model.xml") for _ in range(2)], set()
+    for model in models:
+        model.predict(scene((96, 64)))
+        stacks.add(signal_stack())
+    del model
+    while models:
+        models.pop(0)
+        stacks.add(signal_stack())
+    assert len(stacks) == 1
 
 
 def test_an_export_is_a_model_with_its_tiles_and_its_white(exported):

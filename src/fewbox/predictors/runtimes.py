@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,12 @@ def import_openvino() -> Any:
             del sys.modules[name]
 
 
+@cache
+def openvino_core() -> Any:
+    """One for good. Each swaps the stack for signals, so Ctrl-C crashes once two are freed out of order."""
+    return import_openvino().Core()
+
+
 def threads() -> int:
     """As many as torch would use. 0 leaves the choice to the runtime."""
     told = os.environ.get("OMP_NUM_THREADS", "")
@@ -59,7 +66,7 @@ class OpenVino:
 
     def __init__(self, model: Path | bytes) -> None:
         self.library = import_openvino()
-        self.core = self.library.Core()
+        self.core = openvino_core()
         self.model = self.core.read_model(model)
         stored = self.model.get_rt_info(["framework"]).astype(dict)
         self.metadata = {key: value.astype(str) for key, value in stored.items()}
