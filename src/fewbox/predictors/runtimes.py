@@ -73,15 +73,24 @@ class OpenVino:
         self.shape = [
             side.get_length() if side.is_static else None for side in self.model.input().partial_shape
         ]
-        self.compiled: Any = None
+        self.compiled: dict[tuple[int, ...] | None, Any] = {}  # by the shape of the input; None is any
         self.lock = threading.Lock()  # a compiled model has one set of buffers
 
     def run(self, images: np.ndarray) -> Sequence[np.ndarray]:
+        """Most sources have one size, and a graph that is fixed to it takes up to a quarter less time."""
         with self.lock:
-            if self.compiled is None:  # some CPUs would get 16 bits, which cannot hold a pixel position
-                options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads()}
-                self.compiled = self.core.compile_model(self.model, "CPU", options)
-            return self.compiled(images).to_tuple()
+            shape = images.shape if images.shape in self.compiled or not self.compiled else None
+            if shape not in self.compiled:
+                self.compiled[shape] = self.compile(shape)
+            return self.compiled[shape](images).to_tuple()
+
+    def compile(self, shape: tuple[int, ...] | None) -> Any:
+        model = self.model.clone()
+        if shape and None in self.shape:
+            model.reshape(list(shape))
+        # Some CPUs would get 16 bits, which cannot hold a pixel position.
+        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads()}
+        return self.core.compile_model(model, "CPU", options)
 
     def save(self, path: Path) -> None:
         """The weights go to a .bin file beside it."""
